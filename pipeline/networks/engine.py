@@ -1,5 +1,6 @@
 """A frozen prior, made as quick as its device allows."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from time import monotonic
@@ -7,6 +8,7 @@ from time import monotonic
 import torch
 from torch import Tensor, nn
 
+from pipeline.networks import winograd
 from pipeline.networks.group_norm import FrozenGroupNorm
 from pipeline.networks.prior import Prior
 
@@ -15,6 +17,8 @@ LEAST_BF16_PARAMETERS = 300_000
 COMPILE_AFTER_SECONDS = 120.0
 """A guess at what compiling costs. A job that waits that long first never spends most of its time compiling."""
 MOST_COMPILED_SHAPES = 4
+MOST_MEMORY_FOR_SPEED = 0.25
+"""The share of the free memory that transformed kernels may take."""
 
 
 def quickest_type(parameters: int, device: torch.device) -> torch.dtype:
@@ -45,7 +49,9 @@ def kept_bytes(network: nn.Module, x: Tensor) -> int:
     return max(1, sum(kept.values()))
 
 
-def tune(prior: Prior, device: torch.device, precision: torch.dtype | None = None) -> Prior:
+def tune(
+    prior: Prior, device: torch.device, precision: torch.dtype | None = None, free_bytes: float = math.inf
+) -> Prior:
     """In place, and only for running it: its weights may be rounded, so it must not be saved afterwards."""
     prior.place(device, precision or quickest_type(prior.parameter_count(), device))
     for layer in prior.network.modules():
@@ -54,6 +60,11 @@ def tune(prior: Prior, device: torch.device, precision: torch.dtype | None = Non
             layer.to(prior.precision)
         elif type(layer) is nn.GroupNorm and layer.affine and (device.type, prior.precision) == ("cpu", torch.bfloat16):
             layer.__class__ = FrozenGroupNorm
+    if (device.type, prior.precision) == ("cpu", torch.float32):
+        wide = list(filter(winograd.suits, prior.network.modules()))
+        if 4 * sum(layer.weight.nbytes for layer in wide) <= MOST_MEMORY_FOR_SPEED * free_bytes:
+            for layer in wide:
+                winograd.WinogradConv2d.take_over(layer)
     if device.type == "cuda":
         prior.network = CompiledWhenBusy(prior.network, COMPILE_AFTER_SECONDS)
     return prior

@@ -58,7 +58,8 @@ class Worker:
         import_plugins(plugins)
         reuse_freed_memory()
         self._device, precision, content = set_up_torch(plan), TYPES.get(plan.precision), ray.get(files)
-        self._prior: Any = content and tune(Prior.from_files(content, "model"), self._device, precision)
+        free = free_bytes(self._device, plan)
+        self._prior: Any = content and tune(Prior.from_files(content, "model"), self._device, precision, free)
         self._room = Room(self._prior, self._device, free_bytes(self._device, plan))
         self._done, self._posted = 0, 0.0
         board.post(Progress(self._name, 0), wait=True)

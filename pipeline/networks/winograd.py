@@ -1,0 +1,92 @@
+"""Frozen 3 × 3 convolutions by Winograd's F(4 × 4, 3 × 3), with the matrices of Lavin and Gray (2016).
+
+A block of 4 × 4 outputs takes 36 products for each pair of channels instead of 144. That pays on a CPU in fp32, where
+torch convolves directly. The transformed kernels are four times as large, and rounding errors about ten times.
+"""
+
+from typing import Any, TypeGuard
+
+import torch
+from torch import Tensor, nn
+
+LEAST_CHANNELS = 128
+"""With fewer, the transforms take what the products save."""
+LEAST_BLOCKS = 16
+"""With fewer in a batch, reading the larger kernels does."""
+BLOCKS_AT_ONCE = 256
+"""So that they stay in the cache from one transform to the other."""
+
+_INPUT = torch.tensor(
+    [
+        [4.0, 0, -5, 0, 1, 0],
+        [0, -4, -4, 1, 1, 0],
+        [0, 4, -4, -1, 1, 0],
+        [0, -2, -1, 2, 1, 0],
+        [0, 2, -1, -2, 1, 0],
+        [0, 4, 0, -5, 0, 1],
+    ]
+)
+_KERNEL = torch.tensor([[6.0, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]])
+"""Times 24, so that it is exact."""
+_OUTPUT = torch.tensor([[1.0, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]])
+_INPUT, _KERNEL, _OUTPUT = (torch.kron(each, each) for each in (_INPUT, _KERNEL, _OUTPUT))
+
+
+def suits(layer: nn.Module) -> TypeGuard[nn.Conv2d]:
+    return (
+        type(layer) is nn.Conv2d
+        and (layer.kernel_size, layer.stride, layer.padding, layer.dilation) == ((3, 3), (1, 1), (1, 1), (1, 1))
+        and (layer.groups, layer.padding_mode) == (1, "zeros")
+        and min(layer.in_channels, layer.out_channels) >= LEAST_CHANNELS
+    )
+
+
+class WinogradConv2d(nn.Conv2d):
+    kernels: Tensor
+    """(36, in, out)."""
+
+    @classmethod
+    def take_over(cls, layer: nn.Conv2d) -> None:
+        taps = layer.weight.detach().permute(2, 3, 1, 0).flatten(0, 1)
+        layer.register_buffer("kernels", torch.tensordot(_KERNEL.to(taps), taps, dims=1) / 24**2, persistent=False)
+        layer.__class__ = cls
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x[:, 0].numel() < 16 * LEAST_BLOCKS:
+            return super().forward(x)
+        return _OfInput.apply(x, self.kernels, self.bias)
+
+
+class _OfInput(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, kernels: Tensor, bias: Tensor | None) -> Tensor:
+        context.kernels = kernels
+        return _convolve(x, _INPUT, kernels, _OUTPUT, bias)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, slope: Tensor) -> tuple[Tensor, None, None]:
+        """That convolves with the kernel turned by 180°. Turning the blocks instead saves a second set of kernels."""
+        return _convolve(slope, _INPUT.flip(1), context.kernels.mT, _OUTPUT.flip(0), None), None, None
+
+
+def _convolve(x: Tensor, before: Tensor, kernels: Tensor, after: Tensor, bias: Tensor | None) -> Tensor:
+    (rows, channels, height, width), outputs = x.shape, kernels.shape[2]
+    down, across = -(-height // 4), -(-width // 4)
+    before, after, bias = before.to(x), after.to(x), x.new_zeros(()) if bias is None else bias
+    y = x.new_empty(rows, down, 4, across, 4, outputs)
+    lines = max(1, BLOCKS_AT_ONCE // across)
+    images = max(1, lines // down)
+    for some, made in zip(x.permute(0, 2, 3, 1).split(images), y.split(images), strict=True):
+        padded = nn.functional.pad(some, (0, 0, 1, 4 * across + 1 - width, 1, 4 * down + 1 - height))
+        blocks = padded.unfold(1, 6, 4).unfold(2, 6, 4).movedim(3, 5)
+        for band, place in zip(blocks.split(lines, 1), made.transpose(2, 3).split(lines, 1), strict=True):
+            products = _each(before, band.reshape(-1, 36, channels)).transpose(0, 1) @ kernels
+            torch.add(_each(after, products.transpose(0, 1)).view(place.shape), bias, out=place)
+    whole = y.view(rows, 4 * down, 4 * across, outputs).permute(0, 3, 1, 2)
+    # Detached, since autograd would not let the caller change a view in place.
+    return whole[..., :height, :width].contiguous(memory_format=torch.channels_last).detach()
+
+
+def _each(transform: Tensor, blocks: Tensor) -> Tensor:
+    return torch.bmm(transform.expand(len(blocks), -1, -1), blocks)
