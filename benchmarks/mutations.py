@@ -52,6 +52,10 @@ FAULTS: dict[tuple[str, str], list[Fault]] = {
         Fault("the solver counts y twice", "y=problem.predict(to_unit_range(fitted))", "y=None"),
         Fault("sigma for its square in the solver's covariance", "1 / power + 1 / sigma**2", "1 / power + 1 / sigma"),
     ],
+    ("inverse/solvers/sharpening.py", "inverse/test_sharpening.py"): [
+        Fault("sharpening's pair has the same noise", "x - z", "x + z"),
+        Fault("sharpening holds to y, not to the mean", "y=told", "y=None"),
+    ],
     ("inverse/solvers/sde.py", "inverse/test_solvers.py"): [
         Fault("the SDE solver's likelihood has the wrong sign", "lambda x0: -negative", "lambda x0: negative"),
     ],

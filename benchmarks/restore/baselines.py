@@ -20,7 +20,7 @@ from pipeline.evaluation.metrics import psnr
 
 RECORD = Path(__file__).with_name("baselines.json")
 BATCH = 8
-STEP_SIZES, DPS_TUNING_IMAGES = (0.1, 0.2, 0.4), 2
+STEP_SIZES, DPS_TUNING_IMAGES, CLEAR_LEAD_DB = (0.1, 0.2, 0.4), 2, 0.5
 ZETAS, DIFFPIR_TUNING_IMAGES = (0.1, 0.5, 1.0), 4
 
 
@@ -55,12 +55,19 @@ class Baselines:
         return torch.load(path)
 
     def tuned_dps(self, task):
-        """The step size with the best PSNR on training images."""
+        """The step size with the best PSNR on training images. While the largest leads clearly, a larger is tried."""
         _, truths, problem = measure(self.data, task, "train", DPS_TUNING_IMAGES)
         rows = list(range(len(truths)))
-        sizes = [size for size in STEP_SIZES for _ in rows]
-        tried = self._cached("dps", problem.rows(rows * len(STEP_SIZES)), step_size=sizes).split(len(rows))
-        return {"step_size": max(zip([mean_psnr(x, truths) for x in tried], STEP_SIZES, strict=True))[1]}
+
+        def score(sizes):
+            each = [size for size in sizes for _ in rows]
+            tried = self._cached("dps", problem.rows(rows * len(sizes)), step_size=each).split(len(rows))
+            return {size: mean_psnr(x, truths) for size, x in zip(sizes, tried, strict=True)}
+
+        found = score(STEP_SIZES)
+        while found[max(found)] > sorted(found.values())[-2] + CLEAR_LEAD_DB:
+            found |= score([round(1.5 * max(found), 2)])
+        return {"step_size": max(found, key=found.get)}
 
     def tuned_diffpir(self, task):
         """λ is doubled or halved, and ζ changed, for as long as the PSNR on training images rises."""

@@ -18,19 +18,17 @@ from pipeline.inverse.solvers import multipliers
 from pipeline.inverse.solvers.base import Details, Solver
 from pipeline.inverse.solvers.conditioning import condition
 from pipeline.inverse.solvers.denoising import denoise, white_level
-from pipeline.inverse.solvers.jacobian import draw_given, mean_given, spectral_covariance
+from pipeline.inverse.solvers.jacobian import draw_given, spectral_covariance
 from pipeline.inverse.solvers.nonlinear import descend, linear_part
+from pipeline.inverse.solvers.sharpening import sharpened
 from pipeline.inverse.spectrum import Spectrum, natural_spectrum, power_like
 from pipeline.networks.prior import Prior
 
 _FIRST_LEVEL, _LAST_LEVEL = 1.0, 0.025
-_LAST_OPPOSED_LEVEL, _LAST_JACOBIAN_LEVEL = 0.3, 0.1
 _FIRST_DRAWN_LEVEL, _LAST_DRAWN_LEVEL, _DRAWN_LEVELS_A_STEP = 2.0, 0.02, 3
-_DETAIL = 1.1
-"""Low levels get this much more noise than the denoiser is told of. It makes edges and texture of the excess."""
 
 _LEAST_SHARPENING_PARAMETERS = 10_000_000
-"""A smaller network leaves that excess in the image as noise."""
+"""A smaller network makes no detail of the noise that sharpening adds, but leaves it in the image."""
 
 _NEARLY_EXACT = 0.01
 _MOST_POWER = 50.0
@@ -77,7 +75,7 @@ class Auto(Solver):
         10,
         ge=1,
         le=10_000,
-        description="How many noise levels. Time grows in proportion. With samples, three times as many are visited.",
+        description="How many noise levels. More take longer. With samples, three times as many are visited.",
     )
     sharpen: bool | None = Field(
         None, description="Have the prior add fine detail, in about twice the time. By default, if it is a large one."
@@ -131,22 +129,18 @@ class Auto(Solver):
             passes = self.passes or 1
             return to_unit_range(denoise(denoiser, to_model_range(problem.y), alone, passes, noise, on_progress))
         curved = _linearity(problem) == "curved"
-        sharpen = self.sharpen and not curved
         problem, power, x = _start(problem, spectrum, None)
+        if self.sharpen and not curved:
+            return to_unit_range(sharpened(denoiser, sde, problem, x, power, self.steps, noise, on_progress))
         if count := self._filling_levels(problem):
             levels = sde.sigma(sde.power_grid(count, multipliers.LAST_LEVEL, multipliers.FIRST_LEVEL)).tolist()
             return to_unit_range(multipliers.fill_in(denoiser, problem, x, power, levels, noise, on_progress))
         levels, z = sde.sigma(sde.power_grid(self.steps, _LAST_LEVEL, _FIRST_LEVEL)).tolist(), x
         for index, sigma in enumerate(levels):
-            # -z takes back much of what z left in x. That lowers the error, but at low levels it also costs detail.
-            calm = not sharpen or sigma > _LAST_OPPOSED_LEVEL
-            z = -z if calm and index % 2 else noise(x)
-            noisy = x + (1 if calm or index == len(levels) - 1 else _DETAIL) * sigma * z
-            if sharpen and sigma > _LAST_JACOBIAN_LEVEL:
-                x = mean_given(denoiser, problem, noisy, sigma, power)
-            else:
-                mean, covariance = denoiser(noisy, level(x, sigma)), spectral_covariance(power, sigma)
-                x = descend(problem, mean, covariance, x, noise) if curved else condition(problem, mean, covariance)
+            # -z takes back much of what z left in x.
+            z = -z if index % 2 else noise(x)
+            mean, covariance = denoiser(x + sigma * z, level(x, sigma)), spectral_covariance(power, sigma)
+            x = descend(problem, mean, covariance, x, noise) if curved else condition(problem, mean, covariance)
             on_progress((index + 1) / len(levels))
         return to_unit_range(x)
 
