@@ -129,6 +129,13 @@ def test_a_known_operator_is_solved_in_far_fewer_iterations_than_the_same_unreco
     assert calls.count(operator.kind) < calls.count("chain") / 2
 
 
+def test_noise_alone_is_conditioned_on_in_one_iteration(monkeypatch):
+    monkeypatch.setattr("pipeline.inverse.solvers.conditioning._ITERATIONS", 1)
+    problem, (mean, covariance) = small_problem(Identity(), NOISE), belief(0.5)
+    expected = dense_posterior(problem, (mean + 1) / 2, covariance, 0.05**2)
+    torch.testing.assert_close((condition(problem, mean, covariance) + 1) / 2, expected)
+
+
 def test_shot_noise_has_the_variance_of_each_predicted_count():
     problem, (mean, covariance) = small_problem(Identity(), PoissonGaussian(peak=30, sigma=0.02)), belief(0.5)
     expected = dense_posterior(problem, (mean + 1) / 2, covariance, (mean + 1) / 2 / 30 + 0.02**2)

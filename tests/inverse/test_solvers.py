@@ -203,10 +203,13 @@ def test_untuned_solvers_do_not_mind_the_units_of_y(solver):
     torch.testing.assert_close(run(plain, solver).x, run(scaled, solver).x, atol=1e-3, rtol=0)
 
 
+@pytest.mark.parametrize("operator", [Identity(), Mask(), Downsample(), Blur()], ids=lambda operator: operator.kind)
 @pytest.mark.parametrize(("image", "prior"), [(1, 3), (3, 1), (1, 1)])
-def test_grey_and_colour_work_with_either_prior(image, prior):
-    problem = measured(Identity(), (image, 8, 12), Gaussian(sigma=0))
-    torch.testing.assert_close(run(problem, Auto(), channels=prior).x, problem.y, atol=0.02, rtol=0)
+def test_grey_and_colour_work_with_either_prior(image, prior, operator):
+    problem = measured(operator, (image, 8, 12), Gaussian(sigma=0))
+    x = run(problem, Auto(), channels=prior).x
+    assert x.shape == (3, image, 8, 12)
+    assert problem.misfit(x).abs().max() < 0.02
 
 
 def test_a_grey_prior_sees_each_channel_of_each_row_alone():

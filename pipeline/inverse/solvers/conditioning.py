@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pipeline.diffusion.denoiser import to_unit_range
 from pipeline.diffusion.randomness import NoiseSource
-from pipeline.inverse.operators import Downsample, Mask
+from pipeline.inverse.operators import Downsample, Identity, Mask
 from pipeline.inverse.operators.blur import Blur, passed_power
 from pipeline.inverse.problem import Problem, row_sum
 from pipeline.inverse.spectrum import dct, idct
@@ -55,17 +55,21 @@ def measurement_noise(variance: Tensor, noise: NoiseSource) -> Tensor:
 
 
 def _preconditioner(problem: Problem, mean: Tensor, root: Tensor, variance: Tensor) -> Tensor:
-    """Scales each of u's coefficients. A blur is nearly diagonal in the DCT, so that brings its matrix near to I."""
-    if type(problem.operator) is not Blur:
+    """Scales each of u's coefficients, so that a matrix that is diagonal in the DCT becomes I. A blur's nearly is."""
+    passed: Tensor | float
+    if type(problem.operator) is Blur:
+        passed = passed_power(problem.operator, problem.tensors, mean)
+    elif type(problem.operator) is Identity:
+        passed = 1.0
+    else:
         return root.new_ones(())
-    passed = passed_power(problem.operator, problem.tensors, mean)
     return (root.square() * passed * problem.mean(1 / variance)).add_(1).rsqrt_()
 
 
 def _nearly_inverse(problem: Problem, power: Tensor, variance: Tensor) -> Callable[[Tensor], Tensor]:
     """Of A C Aᵀ + N, where y is a smaller copy of the image or a part of it, and so has the image's own spectrum."""
-    height, width = problem.y.shape[2:]
-    inverse = 1 / (problem.gain * power[..., :height, :width] + problem.largest(variance)).clamp_min(1e-30)
+    channels, height, width = problem.y.shape[1:]  # A grey y of a colour image has the first component, brightness.
+    inverse = 1 / (problem.gain * power[:, :channels, :height, :width] + problem.largest(variance)).clamp_min(1e-30)
     return lambda rest: problem.seen(idct(dct(rest).mul_(inverse)))
 
 
