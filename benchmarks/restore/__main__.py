@@ -7,6 +7,7 @@ It writes results.md and quality.png, and exits with 1 if a target is missed. do
 
 import argparse
 import sys
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -41,20 +42,35 @@ def main() -> int:
     model = str(Path(try_to_load_from_cache(REPO, "config.json")).parent)
     data, parts = options.data, options.parts
     baselines = Baselines(data, options.output, model, options.peer_python, options.quick, options.recorded_only)
-    results = {}
-    if "linear" in parts:
-        results |= {task: quality.linear_task(data, task, prior, baselines, options.more_steps) for task in LINEAR}
+    results, others = {}, []
+
+    def save():
+        """After each figure, so that a failure loses none before it."""
+        targets = [*tables.quality_targets(results), *others]
+        page = (
+            f"Ours ran in {prior.precision} on {torch.get_num_threads()} threads.\n\n{tables.results_table(results)}\n"
+        )
+        (options.output / "results.md").write_text(page + tables.targets_table(targets))
+        return targets
+
+    for task in LINEAR if "linear" in parts else []:
+        results[task] = quality.linear_task(data, task, prior, baselines, options.more_steps)
+        save()
+    if results:
         tables.plot(results, options.output / "quality.png")
-    if "others" in parts:
-        results |= {task: quality.other_task(data, task, prior) for task in OTHERS}
-    targets = list(tables.quality_targets(results))
-    page = f"Ours ran in {prior.precision} on {torch.get_num_threads()} threads.\n\n{tables.results_table(results)}\n"
-    (options.output / "results.md").write_text(page + tables.targets_table(targets))
-    targets += beyond_the_table(data, prior) if "beyond" in parts else []
-    targets += engine.dps_step(data, model, baselines) if "step" in parts else []
-    targets += engine.ray_job(data, model, options.precision, prior) if "job" in parts else []
-    targets += engine.gpu(data, model) if "gpu" in parts else []
-    (options.output / "results.md").write_text(page + tables.targets_table(targets))
+    for task in OTHERS if "others" in parts else []:
+        results[task] = quality.other_task(data, task, prior)
+        save()
+    lazy = {
+        "beyond": beyond_the_table(data, prior),
+        "step": engine.dps_step(data, model, baselines),
+        "job": engine.ray_job(data, model, options.precision, prior),
+        "gpu": engine.gpu(data, model),
+    }
+    for target in chain.from_iterable(rows for name, rows in lazy.items() if name in parts):
+        others.append(target)
+        save()
+    targets = save()
     print((options.output / "results.md").read_text())
     return int(any(met is False for *_, met in targets))
 

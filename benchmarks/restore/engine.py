@@ -1,6 +1,7 @@
 """The engine: a DPS step against deepinv's, the Ray job against a bare loop, and a GPU against eager fp32."""
 
 import json
+import multiprocessing
 import subprocess
 import sys
 import tempfile
@@ -20,6 +21,7 @@ from pipeline.inverse.problem import Problem
 from pipeline.inverse.solve import solve
 from pipeline.inverse.solvers import DPS, Auto
 from pipeline.networks.engine import CompiledWhenBusy, quickest_type, tune
+from pipeline.runtime.devices import TYPES, reuse_freed_memory
 
 CPU, TASK, ROUNDS, STEPS = torch.device("cpu"), "gaussian blur", 3, 4
 
@@ -46,8 +48,19 @@ def dps_step(data, model, baselines):
         yield "the same in bf16", "1.5×, within 0.05 dB", f"{ratio:.2f}×, {rounded - exact:+.3f} dB", met
 
 
+def _bare_loop_on_one_core(data, model, precision, rows):
+    torch.set_num_threads(1)
+    reuse_freed_memory()
+    prior, (ids, _, problem) = tune(load_prior(model), CPU, TYPES.get(precision)), measure(data, TASK, "test", rows)
+    restored(prior, Auto(steps=1), ids[:BATCH], problem)
+    return restored(prior, Auto(), ids, problem)[1]
+
+
 def ray_job(data, model, precision, prior, few=16, many=144):
-    """The difference between a short job and a long one leaves out the start-up."""
+    """The difference between a short job and a long one leaves out the start-up.
+
+    The bare loop is the faster of one process on all cores, and one process on each.
+    """
     ids, _, problem = measure(data, TASK, "test", many)
     columns = {
         "id": ids,
@@ -57,15 +70,17 @@ def ray_job(data, model, precision, prior, few=16, many=144):
         "noise": [problem.noise.model_dump_json()] * many,
     }
     settings = [f"model={model}", f"batch_size={BATCH}", "device=cpu", f"precision={precision}"]
-    seconds, bare = {}, []
+    seconds, bare, cores = {}, [], torch.get_num_threads()
     for rows in (few, many):
         with tempfile.TemporaryDirectory() as folder:
             pq.write_table(pa.table(columns)[:rows], f"{folder}/in.parquet")
             job = [sys.executable, Path(__file__).parents[2] / "jobs/restore.py", "input=in.parquet", "output=out"]
             subprocess.run([*job, *settings], cwd=folder, check=True, stdout=sys.stderr)
             seconds[rows] = json.loads(Path(folder, "out/summary.json").read_text())["seconds"]
-        bare.append(restored(prior, Auto(), ids[:few], problem)[1])
-    ratio = mean(bare) * (many - few) / (seconds[many] - seconds[few])
+        with multiprocessing.get_context("spawn").Pool(cores) as pool:
+            apart = pool.starmap(_bare_loop_on_one_core, [(data, model, precision, few)] * cores, chunksize=1)
+        bare.append((mean(apart) / cores, restored(prior, Auto(), ids[:few], problem)[1]))
+    ratio = min(map(mean, zip(*bare, strict=True))) * (many - few) / (seconds[many] - seconds[few])
     yield "the Ray job, against a bare loop", "0.9 of its throughput", f"{ratio:.2f}", ratio >= 0.9
 
 

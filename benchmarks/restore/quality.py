@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -58,20 +59,21 @@ def linear_task(data: Path, task: str, prior, baselines: Baselines, more_steps) 
 
 
 def other_task(data: Path, task: str, prior) -> dict[str, Result]:
-    """Our DPS gets as many steps as fit in `auto`'s time, and the step size that does best on training images."""
+    """Our DPS gets as many steps as fit in `auto`'s time, and the settings that do best on training images."""
     ids, truths, problem = measure(data, task, "test", DPS_IMAGES)
     x, seconds = restored(prior, Auto(), ids, problem)
     tuning_ids, tuning_truths, tuning = measure(data, task, "train", 2)
-    steps = int(np.ceil(3 * seconds / restored(prior, DPS(steps=3, runs=1), ids, problem)[1] / problem.operator.runs()))
+    steps = int(np.ceil(3 * seconds / restored(prior, DPS(steps=3, runs=1), ids, problem)[1]))
 
     def tuning_psnr(solver):
         images = restored(prior, solver, tuning_ids, tuning)[0]
         return -(_upright(task, images, tuning_truths) - tuning_truths).square().mean(dim=(1, 2, 3)).log().mean()
 
-    solver = max((DPS(steps=steps, step_size=size) for size in (None, 0.5, 2)), key=tuning_psnr)
+    choices = product({1, problem.operator.runs()}, (None, 0.5, 2))
+    solver = max((DPS(steps=-(-steps // runs), runs=runs, step_size=size) for runs, size in choices), key=tuning_psnr)
     by_dps, dps_seconds = restored(prior, solver, ids, problem)
     true_features = features(truths)
-    settings = f"{steps} steps, step_size {solver.step_size or 'unset'}"
+    settings = f"{solver.runs} × {solver.steps} steps, step_size {solver.step_size or 'unset'}"
     return {
         AUTO: Result(scores(_upright(task, x, truths), truths, true_features), seconds),
         OUR_DPS: Result(scores(_upright(task, by_dps, truths), truths, true_features), dps_seconds, settings),

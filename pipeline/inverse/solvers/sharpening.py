@@ -1,7 +1,7 @@
 """The posterior's mean, and then detail where the measurement says little. Images are on [-1, 1].
 
-An image's squared error is the mean's plus its squared distance from the mean. Detail needs some of that distance. What is
-spent on parts that y already tells is lost, so those are held at the mean's.
+An image's squared error is the mean's plus its squared distance from the mean. Detail needs some of that distance.
+What is spent on parts that y already tells is lost, so those are held at the mean's.
 """
 
 from torch import Tensor
