@@ -19,7 +19,7 @@ from pipeline.runtime.conductor import conducted
 from pipeline.runtime.resources import READER_CPUS, Plan
 
 MAX_READER_DEATHS = 3
-_IDLE_STEP_SECONDS = 0.1
+_SHORTEST_REST, _LONGEST_REST, _RESTED_SHARE = 0.1, 0.5, 0.1
 
 
 class _Readers(Datasource):
@@ -36,16 +36,22 @@ class _Readers(Datasource):
 
 
 class _Resting(ExecutionCallback):
-    """Ray Data's scheduler waits only for tasks that are at work. When it is ahead of training, it spins a core."""
+    """Ray Data's scheduler waits only for tasks that are at work. When it is ahead of training, it spins a core.
+
+    While nothing changes, its steps come ever more slowly, since they take the workers' cores.
+    """
 
     _counts: object = None
-    _ended = 0.0
+    _ended = _changed = 0.0
 
     def on_execution_step(self, executor: Any) -> None:
         metrics = (operator.metrics for operator in executor._topology)
         counts = [(each.num_tasks_submitted, each.num_tasks_finished, each.num_outputs_taken) for each in metrics]
         if counts == self._counts:
-            time.sleep(max(0, self._ended + _IDLE_STEP_SECONDS - time.monotonic()))
+            rest = min(_LONGEST_REST, max(_SHORTEST_REST, _RESTED_SHARE * (self._ended - self._changed)))
+            time.sleep(max(0, self._ended + rest - time.monotonic()))
+        else:
+            self._changed = time.monotonic()
         self._counts, self._ended = counts, time.monotonic()
 
 
