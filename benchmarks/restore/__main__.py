@@ -44,14 +44,15 @@ def main() -> int:
     baselines = Baselines(data, options.output, model, options.peer_python, options.quick, options.recorded_only)
     results, others = {}, []
 
+    def targets():
+        return [*tables.quality_targets(results), *others]
+
     def save():
         """After each figure, so that a failure loses none before it."""
-        targets = [*tables.quality_targets(results), *others]
         page = (
             f"Ours ran in {prior.precision} on {torch.get_num_threads()} threads.\n\n{tables.results_table(results)}\n"
         )
-        (options.output / "results.md").write_text(page + tables.targets_table(targets))
-        return targets
+        (options.output / "results.md").write_text(page + tables.targets_table(targets()))
 
     for task in LINEAR if "linear" in parts else []:
         results[task] = quality.linear_task(data, task, prior, baselines, options.more_steps)
@@ -70,9 +71,9 @@ def main() -> int:
     for target in chain.from_iterable(rows for name, rows in lazy.items() if name in parts):
         others.append(target)
         save()
-    targets = save()
+    save()
     print((options.output / "results.md").read_text())
-    return int(any(met is False for *_, met in targets))
+    return int(any(met is False for *_, met in targets()))
 
 
 if __name__ == "__main__":

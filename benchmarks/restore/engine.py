@@ -56,10 +56,11 @@ def _bare_loop_on_one_core(data, model, precision, rows):
     return restored(prior, Auto(), ids, problem)[1]
 
 
-def ray_job(data, model, precision, prior, few=16, many=144):
+def ray_job(data, model, precision, prior, few=16, many=80):
     """The difference between a short job and a long one leaves out the start-up.
 
-    The bare loop is the faster of one process on all cores, and one process on each.
+    The bare loop is the faster of one process on all cores, and one process on each. It runs before and after each
+    round, since a machine's speed drifts.
     """
     ids, _, problem = measure(data, TASK, "test", many)
     columns = {
@@ -70,18 +71,27 @@ def ray_job(data, model, precision, prior, few=16, many=144):
         "noise": [problem.noise.model_dump_json()] * many,
     }
     settings = [f"model={model}", f"batch_size={BATCH}", "device=cpu", f"precision={precision}"]
-    seconds, bare, cores = {}, [], torch.get_num_threads()
-    for rows in (few, many):
+    cores = torch.get_num_threads()
+
+    def job_seconds(rows):
         with tempfile.TemporaryDirectory() as folder:
             pq.write_table(pa.table(columns)[:rows], f"{folder}/in.parquet")
             job = [sys.executable, Path(__file__).parents[2] / "jobs/restore.py", "input=in.parquet", "output=out"]
             subprocess.run([*job, *settings], cwd=folder, check=True, stdout=sys.stderr)
-            seconds[rows] = json.loads(Path(folder, "out/summary.json").read_text())["seconds"]
+            return json.loads(Path(folder, "out/summary.json").read_text())["seconds"]
+
+    def bare_seconds():
         with multiprocessing.get_context("spawn").Pool(cores) as pool:
-            apart = pool.starmap(_bare_loop_on_one_core, [(data, model, precision, few)] * cores, chunksize=1)
-        bare.append((mean(apart) / cores, restored(prior, Auto(), ids[:few], problem)[1]))
-    ratio = min(map(mean, zip(*bare, strict=True))) * (many - few) / (seconds[many] - seconds[few])
-    yield "the Ray job, against a bare loop", "0.9 of its throughput", f"{ratio:.2f}", ratio >= 0.9
+            apart = pool.starmap(_bare_loop_on_one_core, [(data, model, precision, BATCH)] * cores, chunksize=1)
+        return mean(apart) / cores, restored(prior, Auto(), ids[:BATCH], problem)[1]
+
+    ratios, before = [], bare_seconds()
+    for _ in range(ROUNDS):
+        each, after = (job_seconds(many) - job_seconds(few)) / (many - few), bare_seconds()
+        ratios.append(min(map(mean, zip(before, after, strict=True))) / each)
+        before = after
+    found = f"{median(ratios):.2f}; rounds from {min(ratios):.2f} to {max(ratios):.2f}"
+    yield "the Ray job, against a bare loop", "0.9 of its throughput", found, median(ratios) >= 0.9
 
 
 def gpu(data, model, rows=256):
