@@ -55,6 +55,7 @@ FAULTS: dict[tuple[str, str], list[Fault]] = {
     ("inverse/solvers/sharpening.py", "inverse/test_sharpening.py"): [
         Fault("sharpening's pair has the same noise", "x - z", "x + z"),
         Fault("sharpening holds to y, not to the mean", "y=told", "y=None"),
+        Fault("sharpening lets coarse shapes wander", "dct(mean - x)", "dct(x - x)"),
     ],
     ("inverse/solvers/sde.py", "inverse/test_solvers.py"): [
         Fault("the SDE solver's likelihood has the wrong sign", "lambda x0: -negative", "lambda x0: negative"),

@@ -10,7 +10,7 @@ from pipeline.diffusion.randomness import RowNoise
 from pipeline.inverse.noise import Gaussian
 from pipeline.inverse.solvers import Auto
 from pipeline.inverse.solvers.conditioning import condition
-from pipeline.inverse.spectrum import dct
+from pipeline.inverse.spectrum import bounded, dct
 
 TASKS = {
     "denoising 0.1": ("identity", 0.1),
@@ -27,7 +27,7 @@ TASKS = {
 @torch.no_grad()
 def spectral_conditioning(prior, problem, power, noise):
     # As in `auto`, the start's power is bounded, or the bound on the condition number would count y for too little.
-    x = condition(problem, problem.blank(), power.clamp_max(50))
+    x = condition(problem, problem.blank(), bounded(power, 50))
     for sigma in (torch.linspace(1, 0.03 ** (1 / 7), 8) ** 7).tolist():
         x = condition(problem, prior(x + sigma * noise(x), level(x, sigma)), 1 / (1 / power + 1 / sigma**2))
     return to_unit_range(x)

@@ -81,6 +81,10 @@ class Process(Settings):
         levels = torch.linspace(top ** (1 / 7), bottom ** (1 / 7), steps, dtype=torch.float64) ** 7
         return self.time(levels).clamp(*self.span)
 
+    def power_levels(self, steps: int, sigma_min: float, sigma_max: float) -> list[float]:
+        """The falling noise levels of `power_grid`."""
+        return self.sigma(self.power_grid(steps, sigma_min, sigma_max)).tolist()
+
     def along(self, times: Tensor) -> list[Coefficients]:
         columns = (times, self.mu(times), self.sigma(times), self.f(times), self.g2(times))
         return [Coefficients(*row) for row in torch.stack(columns, dim=1).tolist()]

@@ -53,6 +53,11 @@ def power_like(spectrum: Spectrum, images: Tensor) -> Tensor:
     return torch.cat([_interpolate(strip, _OCTAVES, stored).exp().to(images) for strip in strips], dim=1)
 
 
+def bounded(power: Tensor, most: float) -> Tensor:
+    """The colour components keep their proportions. Cut off at one height, they would explain brightness as a tint."""
+    return power * (most / power.amax(dim=0)).clamp_max(1)
+
+
 def _octaves(height: int, width: int) -> Tensor:
     """(H, W): log₂ of each coefficient's cycles per pixel. The mean counts as the lowest stored frequency."""
     down, across = (torch.arange(side, dtype=torch.float64) / (2 * side) for side in (height, width))

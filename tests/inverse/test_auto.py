@@ -266,6 +266,15 @@ def test_a_curved_operator_is_fitted_to_about_the_noise(operator):
     assert problem.residual(x).max() < 1.5 < problem.residual(0.5 + 0 * x).min()
 
 
+@pytest.mark.parametrize("sharpen", [False, True])
+def test_colouring_starts_from_grey_and_adds_no_tint(sharpen):
+    # Luma weighs green most, so a start that thinks colour as likely as brightness makes a bright image green.
+    truth = torch.full((1, 3, 32, 32), 0.8)
+    problem, denoiser = measure(truth, Operator.parse("greyscale"), NOISE), stationary(power_like(SPECTRUM, truth))
+    x = Auto(sharpen=sharpen).restore(denoiser, VP(), problem, torch.zeros_like)
+    assert x.mean(dim=(0, 2, 3)).tolist() == pytest.approx([0.8] * 3, abs=0.015)
+
+
 @pytest.mark.parametrize("noise", [0.01, 0.2])
 @pytest.mark.parametrize("operator", ["downsample", "random_mask", {"kind": "blur", "sigma": 1.5}], ids=str)
 def test_it_beats_plain_spectral_conditioning_and_sharpening_costs_little(operator, noise):

@@ -4,10 +4,14 @@ import pytest
 import torch
 
 from pipeline.diffusion.sde import VP
-from pipeline.inverse.operators import Blur, Downsample, Mask
+from pipeline.inverse.noise import Gaussian, Poisson
+from pipeline.inverse.operators import Blur, Downsample, Mask, Operator
 from pipeline.inverse.solvers import Auto, sharpening
+from pipeline.inverse.spectrum import dct
 from tests.diffusion.mixture import seeded
 from tests.inverse.test_auto import NOISE, error, measure, scenes
+
+SHOT = Poisson(peak=100)
 
 
 def restored(problem, noise, **settings):
@@ -24,7 +28,7 @@ def test_opposite_noises_leave_nothing_in_the_mean(operator, monkeypatch):
     )
 
 
-@pytest.mark.parametrize("operator", [Blur(sigma=1.5), Downsample(), Mask()], ids=lambda operator: operator.kind)
+@pytest.mark.parametrize("operator", [Blur(sigma=1.5), Downsample()], ids=lambda operator: operator.kind)
 def test_detail_goes_where_the_measurement_says_little(operator, monkeypatch):
     problem = measure(scenes()[2], operator, NOISE)
     mean, held = (restored(problem, noise) for noise in (torch.zeros_like, seeded()))
@@ -33,6 +37,36 @@ def test_detail_goes_where_the_measurement_says_little(operator, monkeypatch):
     seen = [error(problem.predict(x), problem.predict(mean)) for x in (held, free)]
     assert seen[0] < 0.7 * seen[1]
     assert error(held, mean) > 0.7 * error(free, mean)
+
+
+def test_coarse_shapes_in_a_wide_hole_stay_the_means(monkeypatch):
+    problem = measure(scenes()[2].repeat(4, 1, 1, 1), Operator.parse({"kind": "box_mask", "side": 0.75}), NOISE)
+    mean, held = (restored(problem, noise) for noise in (torch.zeros_like, seeded()))
+    monkeypatch.setattr(sharpening, "_COARSE_LEVEL", 1e4)
+    held, free = (dct(x - mean)[:, 0].square().mean(dim=0) for x in (held, restored(problem, seeded())))
+    assert held[:3, :3].sum() < 0.7 * free[:3, :3].sum()
+    assert held[8:, 8:].sum() > 0.9 * free[8:, 8:].sum()
+
+
+@pytest.mark.parametrize(
+    ("noise", "last_level", "given"),
+    [(NOISE, 0.1, True), (Gaussian(sigma=0.2), 0.4, True), (Gaussian(sigma=0), 0.025, False), (SHOT, 0.025, False)],
+    ids=str,
+)
+def test_around_holes_the_last_pass_takes_y_itself_if_its_noise_is_white(noise, last_level, given):
+    spectrum, denoiser, truth = scenes()
+    problem, passes = measure(truth, Mask(), noise), []
+    problem.y[~problem.observed] = torch.nan
+
+    def watched(noisy, sigma):
+        passes.append((noisy, sigma))
+        return denoiser(noisy, sigma)
+
+    x = Auto(sharpen=True).restore(watched, VP(), problem, seeded(), spectrum=spectrum)
+    noisy, sigma = passes[-1]
+    assert sigma.tolist() == pytest.approx([last_level] * len(x), rel=1e-3)
+    assert torch.equal(problem.seen(noisy), problem.seen(2 * problem.y - 1)) == given
+    assert x.isfinite().all()
 
 
 @pytest.mark.parametrize(

@@ -124,8 +124,14 @@ def test_settings_that_cannot_hold_are_refused(given, message):
 @each_solver
 @pytest.mark.parametrize(
     ("operator", "noise"),
-    [(Blur(), Gaussian(sigma=0)), (Mask(), Poisson(peak=50)), (SATURATION, NOISE), (Operator.parse("jpeg"), NOISE)],
-    ids=["blur", "mask", "saturation", "jpeg"],
+    [
+        (Blur(), Gaussian(sigma=0)),
+        (Mask(), Poisson(peak=50)),
+        (SATURATION, NOISE),
+        (Operator.parse("jpeg"), NOISE),
+        (Operator.parse("fourier_magnitude"), NOISE),
+    ],
+    ids=["blur", "mask", "saturation", "jpeg", "phase"],
 )
 def test_a_row_is_the_same_alone_in_a_batch_and_beside_nan(solver, operator, noise):
     problem = measured(operator, noise=noise)

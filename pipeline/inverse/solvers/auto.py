@@ -12,7 +12,7 @@ from pipeline.diffusion.randomness import NoiseSource
 from pipeline.diffusion.samplers.base import OnProgress
 from pipeline.diffusion.sde import Process
 from pipeline.inverse.noise import Gaussian
-from pipeline.inverse.operators import Identity
+from pipeline.inverse.operators import FourierMagnitude, Identity
 from pipeline.inverse.problem import Linearity, Problem
 from pipeline.inverse.solvers import multipliers
 from pipeline.inverse.solvers.base import Details, Solver
@@ -20,12 +20,15 @@ from pipeline.inverse.solvers.conditioning import condition
 from pipeline.inverse.solvers.denoising import denoise, white_level
 from pipeline.inverse.solvers.jacobian import draw_given, spectral_covariance
 from pipeline.inverse.solvers.nonlinear import descend, linear_part
+from pipeline.inverse.solvers.phases import reflected
 from pipeline.inverse.solvers.sharpening import sharpened
-from pipeline.inverse.spectrum import Spectrum, natural_spectrum, power_like
+from pipeline.inverse.spectrum import Spectrum, bounded, natural_spectrum, power_like
 from pipeline.networks.prior import Prior
 
 _FIRST_LEVEL, _LAST_LEVEL = 1.0, 0.025
 _FIRST_DRAWN_LEVEL, _LAST_DRAWN_LEVEL, _DRAWN_LEVELS_A_STEP = 2.0, 0.02, 3
+_FIRST_REFLECTED_LEVEL = 0.5
+"""For a draw in phase retrieval. From higher up it would lose the phases that its start has found."""
 
 _LEAST_SHARPENING_PARAMETERS = 10_000_000
 """A smaller network makes no detail of the noise that sharpening adds, but leaves it in the image."""
@@ -54,13 +57,16 @@ def _noise_alone(problem: Problem, sde: Process) -> Gaussian | None:
     return problem.noise if problem.y.shape[1:] == problem.x_shape and known else None
 
 
-def _start(problem: Problem, spectrum: Spectrum | None, draw: NoiseSource | None) -> tuple[Problem, Tensor, Tensor]:
+def _start(
+    problem: Problem, spectrum: Spectrum | None, noise: NoiseSource, drawn: bool
+) -> tuple[Problem, Tensor, Tensor]:
     """The problem that the levels solve, the power of each coefficient, and what the spectrum alone makes of y."""
     x, linearity = problem.blank(), _linearity(problem)
     power = power_like(spectrum or natural_spectrum(x.shape[1]), x)
-    widest = power.clamp_max(_MOST_POWER)
+    widest, draw = bounded(power, _MOST_POWER), noise if drawn else None
     if linearity == "curved":
-        return problem, power, descend(problem, x, widest, x + _DARK, None, draw)
+        guess = to_model_range(reflected(problem, noise)) if type(problem.operator) is FourierMagnitude else x + _DARK
+        return problem, power, descend(problem, x, widest, guess, None, draw)
     problem = linear_part(problem, widest) if linearity == "steady" else problem
     return problem, power, condition(problem, x, widest, draw)
 
@@ -129,13 +135,13 @@ class Auto(Solver):
             passes = self.passes or 1
             return to_unit_range(denoise(denoiser, to_model_range(problem.y), alone, passes, noise, on_progress))
         curved = _linearity(problem) == "curved"
-        problem, power, x = _start(problem, spectrum, None)
+        problem, power, x = _start(problem, spectrum, noise, drawn=False)
         if self.sharpen and not curved:
             return to_unit_range(sharpened(denoiser, sde, problem, x, power, self.steps, noise, on_progress))
         if count := self._filling_levels(problem):
-            levels = sde.sigma(sde.power_grid(count, multipliers.LAST_LEVEL, multipliers.FIRST_LEVEL)).tolist()
+            levels = sde.power_levels(count, multipliers.LAST_LEVEL, multipliers.FIRST_LEVEL)
             return to_unit_range(multipliers.fill_in(denoiser, problem, x, power, levels, noise, on_progress))
-        levels, z = sde.sigma(sde.power_grid(self.steps, _LAST_LEVEL, _FIRST_LEVEL)).tolist(), x
+        levels, z = sde.power_levels(self.steps, _LAST_LEVEL, _FIRST_LEVEL), x
         for index, sigma in enumerate(levels):
             # -z takes back much of what z left in x.
             z = -z if index % 2 else noise(x)
@@ -155,9 +161,10 @@ class Auto(Solver):
         spectrum: Spectrum | None = None,
     ) -> Tensor:
         curved = _linearity(problem) == "curved"
-        problem, power, x = _start(problem, spectrum, noise)
-        times = sde.power_grid(_DRAWN_LEVELS_A_STEP * self.steps, _LAST_DRAWN_LEVEL, _FIRST_DRAWN_LEVEL)
-        for done, sigma in enumerate(sde.sigma(times).tolist(), start=1):
+        problem, power, x = _start(problem, spectrum, noise, drawn=True)
+        first = _FIRST_REFLECTED_LEVEL if type(problem.operator) is FourierMagnitude else _FIRST_DRAWN_LEVEL
+        levels = sde.power_levels(_DRAWN_LEVELS_A_STEP * self.steps, _LAST_DRAWN_LEVEL, first)
+        for done, sigma in enumerate(levels, start=1):
             x = draw_given(denoiser, problem, x + sigma * noise(x), sigma, power, noise, x if curved else None)
-            on_progress(done / len(times))
+            on_progress(done / len(levels))
         return to_unit_range(x)

@@ -55,7 +55,7 @@ class DAPS(Solver):
                 image = torch.where(curved, image.clamp(DARKEST, 1), image).requires_grad_()
                 return torch.autograd.grad((problem.misfit(image).square() / (2 * variance)).sum(), image)[0] / 2
 
-        levels = sde.sigma(sde.power_grid(self.steps, _LAST_LEVEL, _FIRST_LEVEL)).tolist()
+        levels = sde.power_levels(self.steps, _LAST_LEVEL, _FIRST_LEVEL)
         for done, sigma in enumerate(levels):
             x = mean = self._flow(denoiser, sde, x + sigma * noise(x), sigma)
             # A step longer than the inverse of the curvature overshoots, and one twice as long diverges.
@@ -68,6 +68,6 @@ class DAPS(Solver):
 
     def _flow(self, denoiser: Denoiser, sde: Process, noisy: Tensor, sigma: float) -> Tensor:
         """Euler steps of the probability-flow ODE. The last goes to the clean image."""
-        for now, after in pairwise([*sde.sigma(sde.power_grid(self.ode_steps, _LAST_ODE_LEVEL, sigma)).tolist(), 0]):
+        for now, after in pairwise([*sde.power_levels(self.ode_steps, _LAST_ODE_LEVEL, sigma), 0]):
             noisy = noisy + (after - now) * slope(denoiser, noisy, now)
         return noisy

@@ -1,0 +1,45 @@
+"""The start of phase retrieval."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from skimage import data
+from torch.nn.functional import adaptive_avg_pool2d
+
+from pipeline.diffusion.sde import VP
+from pipeline.inverse.noise import Gaussian
+from pipeline.inverse.operators import FourierMagnitude
+from pipeline.inverse.solvers import Auto
+from pipeline.inverse.solvers.phases import reflected
+from pipeline.inverse.spectrum import power_like
+from tests.diffusion.mixture import seeded
+from tests.inverse.test_auto import SPECTRUM, measure, scenes, stationary
+
+
+def errors(x, truth):
+    """Of each row, whichever way it faces."""
+    both = [(each - truth).square().mean(dim=(1, 2, 3)).sqrt() for each in (x, x.flip(2, 3))]
+    return torch.minimum(*both)
+
+
+@pytest.mark.parametrize(("width", "oversampling"), [(16, 2), (13, 2.1)], ids=["even", "odd"])
+def test_reflections_find_a_grey_image_from_its_modulus(width, oversampling):
+    truth = scenes()[2][:, :1, :, :width].expand(-1, 3, -1, -1)
+    problem = measure(truth, FourierMagnitude(oversampling=oversampling), Gaussian(sigma=0))
+    assert errors(reflected(problem, seeded()), truth).max() < 0.3 * truth.std()
+
+
+def test_the_last_digits_of_the_arithmetic_change_nothing():
+    problem = measure(scenes()[2].double(), FourierMagnitude(), Gaussian(sigma=0.05))
+    nudged = replace(problem, y=problem.y * (1 + 1e-14 * seeded(1)(problem.y)))
+    torch.testing.assert_close(reflected(nudged, seeded()), reflected(problem, seeded()))
+
+
+@pytest.mark.parametrize("method", ["restore", "draw"])
+def test_auto_finds_most_photographs_in_one_run(method):
+    photographs = [torch.from_numpy(each()).permute(2, 0, 1) / 255 for each in (data.astronaut, data.coffee)]
+    truth = torch.stack([adaptive_avg_pool2d(each, 32) for each in photographs] * 4)
+    problem = measure(truth, FourierMagnitude(), Gaussian(sigma=0.01))
+    x = getattr(Auto(), method)(stationary(power_like(SPECTRUM, truth)), VP(), problem, seeded())
+    assert errors(x, truth).mean() < 0.09
