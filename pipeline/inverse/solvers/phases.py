@@ -1,4 +1,4 @@
-"""A first image for phase retrieval, by relaxed averaged alternating reflections (Luke, 2005).
+"""A first image for phase retrieval, by relaxed averaged alternating reflections (RAAR).
 
 A descent stops at the nearest false minimum. Reflections leave most of those, and need no network.
 """
