@@ -14,10 +14,14 @@ from pipeline.inverse.spectrum import bounded, dct
 
 TASKS = {
     "denoising 0.1": ("identity", 0.1),
+    "denoising 0.005": ("identity", 0.005),
     "bicubic ×2, no noise": ("downsample", 0),
     "bicubic ×4, noise 0.05": ({"kind": "downsample", "factor": 4}, 0.05),
     "blur 3, noise 0.2": ({"kind": "blur", "sigma": 3}, 0.2),
     "motion blur, noise 0.01": ("motion_blur", 0.01),
+    "motion blur, no noise": ("motion_blur", 0),
+    "10% missing, no noise": ({"kind": "random_mask", "missing": 0.1}, 0),
+    "10% missing, noise 0.03": ({"kind": "random_mask", "missing": 0.1}, 0.03),
     "90% missing, no noise": ({"kind": "random_mask", "missing": 0.9}, 0),
     "a small box, noise 0.1": ({"kind": "box_mask", "side": 0.3}, 0.1),
     "grey, noise 0.01": ("greyscale", 0.01),

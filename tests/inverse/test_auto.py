@@ -275,7 +275,7 @@ def test_colouring_starts_from_grey_and_adds_no_tint(sharpen):
     assert x.mean(dim=(0, 2, 3)).tolist() == pytest.approx([0.8] * 3, abs=0.015)
 
 
-@pytest.mark.parametrize("noise", [0.01, 0.2])
+@pytest.mark.parametrize("noise", [0.01, 0.03, 0.2])
 @pytest.mark.parametrize("operator", ["downsample", "random_mask", {"kind": "blur", "sigma": 1.5}], ids=str)
 def test_it_beats_plain_spectral_conditioning_and_sharpening_costs_little(operator, noise):
     spectrum, denoiser, truth = scenes()
@@ -289,8 +289,11 @@ def test_it_beats_plain_spectral_conditioning_and_sharpening_costs_little(operat
         Auto(sharpen=each).restore(denoiser, VP(), problem, seeded(), spectrum=spectrum) for each in (False, True)
     )
     assert error(calm, truth) < error((x + 1) / 2, truth)
-    # The worst case for sharpening: a Gaussian prior has no edges to make of the noise that is added for detail.
-    assert error(calm, truth) < error(sharp, truth) < 10 ** (0.5 / 20) * error((x + 1) / 2, truth)
+    if noise < 0.02:
+        assert error(sharp, truth) < error((x + 1) / 2, truth)
+    else:
+        # The worst case for sharpening: a Gaussian prior has no edges to make of the noise that is added for detail.
+        assert error(calm, truth) < error(sharp, truth) < 10 ** (0.5 / 20) * error((x + 1) / 2, truth)
 
 
 @pytest.mark.parametrize("steps", [7, 8])
@@ -326,6 +329,20 @@ def test_gaussian_noise_alone_takes_one_pass_and_gives_the_posterior_mean():
     methods = [Auto().details(problem, *each)["method"] for each in [(VP(), None), (VP(), None, True)]]
     assert methods == ["denoiser", "spectral"]
     assert Auto().details(problem, EDM(sigma_max=0.05), None)["method"] == "spectral"
+
+
+@pytest.mark.parametrize("sigma", [0, 0.01, 0.04])
+def test_noise_below_the_priors_lowest_level_takes_the_score_at_that_level(sigma):
+    problem, passes = small_problem(Identity(), Gaussian(sigma=sigma)), []
+
+    def denoiser(noisy, sigma):
+        passes.append(sigma.item())
+        return stationary(POWER)(noisy, sigma)
+
+    x, y = Auto().restore(denoiser, EDM(sigma_min=0.1), problem, seeded()), 2 * problem.y - 1
+    score = -idct(dct(y) / (POWER + 0.1**2))
+    torch.testing.assert_close(2 * x - 1, y + (2 * sigma) ** 2 * score)
+    assert passes == [pytest.approx(0.1)]
 
 
 def test_few_photons_do_not_darken_the_image():

@@ -6,7 +6,7 @@ import torch
 from pipeline.diffusion.sde import VP
 from pipeline.inverse.noise import Gaussian, Poisson
 from pipeline.inverse.operators import Blur, Downsample, Mask, Operator
-from pipeline.inverse.solvers import Auto, sharpening
+from pipeline.inverse.solvers import Auto, auto, sharpening
 from pipeline.inverse.spectrum import dct
 from tests.diffusion.mixture import seeded
 from tests.inverse.test_auto import NOISE, error, measure, scenes
@@ -50,7 +50,7 @@ def test_coarse_shapes_in_a_wide_hole_stay_the_means(monkeypatch):
 
 @pytest.mark.parametrize(
     ("noise", "last_level", "given"),
-    [(NOISE, 0.1, True), (Gaussian(sigma=0.2), 0.4, True), (Gaussian(sigma=0), 0.025, False), (SHOT, 0.025, False)],
+    [(NOISE, 0.1, True), (Gaussian(sigma=0.2), 0.4, True), (Gaussian(sigma=0), 0.012, False), (SHOT, 0.025, False)],
     ids=str,
 )
 def test_around_holes_the_last_pass_takes_y_itself_if_its_noise_is_white(noise, last_level, given):
@@ -69,10 +69,44 @@ def test_around_holes_the_last_pass_takes_y_itself_if_its_noise_is_white(noise, 
     assert x.isfinite().all()
 
 
+@pytest.mark.parametrize("operator", [Blur(sigma=0.6), Mask()], ids=lambda operator: operator.kind)
+def test_a_nearly_exact_measurement_is_not_spent_on_detail(operator, monkeypatch):
+    truth = scenes()[2]
+    problem = measure(truth, operator, Gaussian(sigma=0.005))
+    refined = restored(problem, seeded())
+    monkeypatch.setattr(auto, "_FAINT", 0)
+    assert error(refined, truth) < 0.95 * error(restored(problem, seeded()), truth)
+
+
+@pytest.mark.parametrize(
+    ("operator", "noise", "last_level"),
+    [
+        ("downsample", Gaussian(sigma=0.02), 0.012),
+        ("downsample", Gaussian(sigma=0.021), 0.025),
+        ("downsample", Poisson(peak=10_000), 0.012),
+        ("downsample", SHOT, 0.025),
+        ("jpeg", Gaussian(sigma=0), 0.025),
+    ],
+    ids=str,
+)
+def test_lower_levels_are_for_a_linear_operator_with_faint_noise(operator, noise, last_level):
+    spectrum, denoiser, truth = scenes()
+    levels = []
+
+    def watched(noisy, sigma):
+        levels.append(sigma[0].item())
+        return denoiser(noisy, sigma)
+
+    problem = measure(truth.clamp(0, 1), Operator.parse(operator), noise)
+    Auto(sharpen=True).restore(watched, VP(), problem, seeded(), spectrum=spectrum)
+    assert levels[-1] == pytest.approx(last_level, rel=1e-3)
+
+
+@pytest.mark.parametrize("noise", [NOISE, Gaussian(sigma=0)], ids=str)
 @pytest.mark.parametrize(
     ("steps", "with_gradient", "without"), [(1, 2, 0), (2, 2, 1), (5, 4, 3), (10, 8, 6), (16, 20, 6)]
 )
-def test_the_passes_are_as_documented_and_progress_counts_the_levels(steps, with_gradient, without):
+def test_the_passes_are_as_documented_and_progress_counts_the_levels(steps, with_gradient, without, noise):
     spectrum, denoiser, truth = scenes()
     passes, shares = [], []
 
@@ -80,7 +114,7 @@ def test_the_passes_are_as_documented_and_progress_counts_the_levels(steps, with
         passes.append(noisy.requires_grad)
         return denoiser(noisy, sigma)
 
-    problem = measure(truth, Downsample(), NOISE)
+    problem = measure(truth, Downsample(), noise)
     Auto(steps=steps, sharpen=True).restore(counted, VP(), problem, seeded(), shares.append, spectrum)
     assert passes == [True] * with_gradient + [False] * without
     assert shares == [done / steps for done in range(1, steps + 1)]

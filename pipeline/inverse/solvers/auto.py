@@ -7,7 +7,7 @@ import torch
 from pydantic import Field, PrivateAttr
 from torch import Tensor
 
-from pipeline.diffusion.denoiser import Denoiser, level, to_model_range, to_unit_range
+from pipeline.diffusion.denoiser import Denoiser, to_model_range, to_unit_range
 from pipeline.diffusion.randomness import NoiseSource
 from pipeline.diffusion.samplers.base import OnProgress
 from pipeline.diffusion.sde import Process
@@ -17,11 +17,12 @@ from pipeline.inverse.problem import Linearity, Problem
 from pipeline.inverse.solvers import multipliers
 from pipeline.inverse.solvers.base import Details, Solver
 from pipeline.inverse.solvers.conditioning import condition
-from pipeline.inverse.solvers.denoising import denoise, white_level
-from pipeline.inverse.solvers.jacobian import draw_given, spectral_covariance
+from pipeline.inverse.solvers.denoising import denoise, down_to_no_noise, white_level
+from pipeline.inverse.solvers.jacobian import draw_given
+from pipeline.inverse.solvers.levels import visit
 from pipeline.inverse.solvers.nonlinear import descend, linear_part
 from pipeline.inverse.solvers.phases import reflected
-from pipeline.inverse.solvers.sharpening import sharpened
+from pipeline.inverse.solvers.sharpening import refined, sharpened
 from pipeline.inverse.spectrum import Spectrum, bounded, natural_spectrum, power_like
 from pipeline.networks.prior import Prior
 
@@ -34,6 +35,8 @@ _LEAST_SHARPENING_PARAMETERS = 10_000_000
 """A smaller network makes no detail of the noise that sharpening adds, but leaves it in the image."""
 
 _NEARLY_EXACT = 0.01
+_FAINT = 0.02
+"""Beside so little noise, what sharpening adds to the error is large."""
 _MOST_POWER = 50.0
 """Far above the first level's noise. More would only slow the first solve."""
 
@@ -52,9 +55,14 @@ def _noise_alone(problem: Problem, sde: Process) -> Gaussian | None:
     """The noise, if y is just what the prior was trained to denoise."""
     if not (isinstance(problem.operator, Identity) and isinstance(problem.noise, Gaussian)):
         return None
-    lowest, highest = sde.sigma_span
-    known = lowest <= white_level(problem.noise) <= highest
+    known = white_level(problem.noise) <= sde.sigma_span[1]
     return problem.noise if problem.y.shape[1:] == problem.x_shape and known else None
+
+
+def _faint_noise(problem: Problem) -> bool:
+    """Judged at mid-grey, and so alike for every row. An operator that is not linear may add errors of its own."""
+    variance = problem.noise.variance(torch.tensor(0.5, dtype=torch.float64))
+    return _linearity(problem) == "linear" and variance.item() <= _FAINT**2
 
 
 def _start(
@@ -132,22 +140,17 @@ class Auto(Solver):
         spectrum: Spectrum | None = None,
     ) -> Tensor:
         if alone := _noise_alone(problem, sde):
-            passes = self.passes or 1
+            denoiser, passes = down_to_no_noise(denoiser, sde, alone), self.passes or 1
             return to_unit_range(denoise(denoiser, to_model_range(problem.y), alone, passes, noise, on_progress))
-        curved = _linearity(problem) == "curved"
+        curved, stages = _linearity(problem) == "curved", refined if _faint_noise(problem) else sharpened
         problem, power, x = _start(problem, spectrum, noise, drawn=False)
         if self.sharpen and not curved:
-            return to_unit_range(sharpened(denoiser, sde, problem, x, power, self.steps, noise, on_progress))
+            return to_unit_range(stages(denoiser, sde, problem, x, power, self.steps, noise, on_progress))
         if count := self._filling_levels(problem):
             levels = sde.power_levels(count, multipliers.LAST_LEVEL, multipliers.FIRST_LEVEL)
             return to_unit_range(multipliers.fill_in(denoiser, problem, x, power, levels, noise, on_progress))
-        levels, z = sde.power_levels(self.steps, _LAST_LEVEL, _FIRST_LEVEL), x
-        for index, sigma in enumerate(levels):
-            # -z takes back much of what z left in x.
-            z = -z if index % 2 else noise(x)
-            mean, covariance = denoiser(x + sigma * z, level(x, sigma)), spectral_covariance(power, sigma)
-            x = descend(problem, mean, covariance, x, noise) if curved else condition(problem, mean, covariance)
-            on_progress((index + 1) / len(levels))
+        levels = sde.power_levels(self.steps, _LAST_LEVEL, _FIRST_LEVEL)
+        x = visit(denoiser, problem, x, power, levels, noise, lambda done: on_progress(done / self.steps), curved)
         return to_unit_range(x)
 
     @torch.no_grad()

@@ -9,6 +9,7 @@ from torch import Tensor
 from pipeline.diffusion.denoiser import Denoiser, level
 from pipeline.diffusion.randomness import NoiseSource
 from pipeline.diffusion.samplers.base import OnProgress
+from pipeline.diffusion.sde import Process
 from pipeline.inverse.noise import Gaussian, Grain
 from pipeline.inverse.spectrum import dct, idct
 
@@ -22,6 +23,14 @@ def white_level(noise: Gaussian | Grain) -> float:
     """What the denoiser is told of."""
     peak = math.sqrt(max(map(max, noise.spectrum))) * _TOLD_SHARE if isinstance(noise, Grain) else 1
     return 2 * noise.sigma * peak
+
+
+def down_to_no_noise(denoiser: Denoiser, sde: Process, noise: Gaussian | Grain) -> Denoiser:
+    """For noise below the prior's lowest level: Tweedie's formula, with the score at that level."""
+    own, lowest = white_level(noise), sde.sigma_span[0]
+    if own >= lowest:
+        return denoiser
+    return lambda noisy, sigma: noisy.lerp(denoiser(noisy, level(noisy, lowest)), (own / lowest) ** 2)
 
 
 def denoise(

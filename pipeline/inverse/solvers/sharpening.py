@@ -4,6 +4,8 @@ An image's squared error is the mean's plus its squared distance from the mean. 
 What is spent on parts that y already tells is lost, so those are held at the mean's.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -17,10 +19,12 @@ from pipeline.inverse.problem import Problem
 from pipeline.inverse.solvers.conditioning import condition
 from pipeline.inverse.solvers.denoising import white_level
 from pipeline.inverse.solvers.jacobian import mean_given, spectral_covariance
+from pipeline.inverse.solvers.levels import visit
 from pipeline.inverse.spectrum import dct, idct
 
 _FIRST_MEAN_LEVEL, _LAST_MEAN_LEVEL = 0.8, 0.24
 _FIRST_DETAIL_LEVEL, _LAST_DETAIL_LEVEL, _MOST_DETAIL_LEVELS = 0.3, 0.025, 6
+_LAST_REFINED_MEAN_LEVEL, _FIRST_REFINED_LEVEL, _LAST_REFINED_LEVEL = 0.1, 0.12, 0.012
 _HELD_LEVEL = 0.5
 """What y tells better than a copy of the image with this much noise is held."""
 _COARSE_LEVEL = 1.0
@@ -40,14 +44,9 @@ def sharpened(
     on_progress: OnProgress,
 ) -> Tensor:
     """For a linear operator, from a first estimate x."""
-    count = min(_MOST_DETAIL_LEVELS, 3 * steps // 5)
-    for done, sigma in enumerate(sde.power_levels(steps - count, _LAST_MEAN_LEVEL, _FIRST_MEAN_LEVEL), start=1):
-        # Opposite noises leave nothing of themselves in the pair's mean, to first order.
-        z = sigma * noise(x)
-        x = (
-            mean_given(denoiser, problem, x + z, sigma, power) + mean_given(denoiser, problem, x - z, sigma, power)
-        ) / 2
-        on_progress(done / steps)
+    count = _detail_levels(steps)
+    levels = sde.power_levels(steps - count, _LAST_MEAN_LEVEL, _FIRST_MEAN_LEVEL)
+    x = _mean(denoiser, problem, x, power, levels, noise, lambda done: on_progress(done / steps))
     own = _own_level(problem, sde)
     lowest = own or _LAST_DETAIL_LEVEL
     levels = sde.power_levels(_MOST_DETAIL_LEVELS, lowest, max(_FIRST_DETAIL_LEVEL, 2 * lowest))
@@ -68,10 +67,51 @@ def sharpened(
     return x
 
 
+def refined(
+    denoiser: Denoiser,
+    sde: Process,
+    problem: Problem,
+    x: Tensor,
+    power: Tensor,
+    steps: int,
+    noise: NoiseSource,
+    on_progress: OnProgress,
+) -> Tensor:
+    """In place of `sharpened` where y has little noise. Its detail is real, and lower levels keep more of it."""
+    first = steps - _detail_levels(steps)
+    levels = sde.power_levels(first, _LAST_REFINED_MEAN_LEVEL, _FIRST_MEAN_LEVEL)
+    x = _mean(denoiser, problem, x, power, levels, noise, lambda done: on_progress(done / steps))
+    levels = sde.power_levels(steps - first, _LAST_REFINED_LEVEL, _FIRST_REFINED_LEVEL)
+    return visit(denoiser, problem, x, power, levels, noise, lambda done: on_progress((first + done) / steps))
+
+
+def _detail_levels(steps: int) -> int:
+    return min(_MOST_DETAIL_LEVELS, 3 * steps // 5)
+
+
+def _mean(
+    denoiser: Denoiser,
+    problem: Problem,
+    x: Tensor,
+    power: Tensor,
+    levels: list[float],
+    noise: NoiseSource,
+    on_level: Callable[[int], None],
+) -> Tensor:
+    for done, sigma in enumerate(levels, start=1):
+        # Opposite noises leave nothing of themselves in the pair's mean, to first order.
+        z = sigma * noise(x)
+        x = (
+            mean_given(denoiser, problem, x + z, sigma, power) + mean_given(denoiser, problem, x - z, sigma, power)
+        ) / 2
+        on_level(done)
+    return x
+
+
 def _own_level(problem: Problem, sde: Process) -> float | None:
     """The level of y's noise, if y is a part of what the denoiser takes at a level that detail may end on."""
     if not (type(problem.operator) is Mask and type(problem.noise) is Gaussian):
         return None
     own, (lowest, highest) = white_level(problem.noise), sde.sigma_span
-    known = max(lowest, _LAST_DETAIL_LEVEL) <= own <= min(highest / 2, _FIRST_MEAN_LEVEL)
+    known = lowest <= own <= min(highest / 2, _FIRST_MEAN_LEVEL)
     return own if known and problem.y.shape[1:] == problem.x_shape else None
