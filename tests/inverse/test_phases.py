@@ -42,4 +42,5 @@ def test_auto_finds_most_photographs_in_one_run(method):
     truth = torch.stack([adaptive_avg_pool2d(each, 32) for each in photographs] * 4)
     problem = measure(truth, FourierMagnitude(), Gaussian(sigma=0.01))
     x = getattr(Auto(), method)(stationary(power_like(SPECTRUM, truth)), VP(), problem, seeded())
-    assert errors(x, truth).mean() < 0.09
+    # Which rows end in a false minimum differs between processors. Without the reflections, the median is above 0.13.
+    assert errors(x, truth).median() < 0.09

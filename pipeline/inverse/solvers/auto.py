@@ -7,7 +7,7 @@ import torch
 from pydantic import Field, PrivateAttr
 from torch import Tensor
 
-from pipeline.diffusion.denoiser import Denoiser, to_model_range, to_unit_range
+from pipeline.diffusion.denoiser import Denoiser, level, to_model_range, to_unit_range
 from pipeline.diffusion.randomness import NoiseSource
 from pipeline.diffusion.samplers.base import OnProgress
 from pipeline.diffusion.sde import Process
@@ -18,7 +18,7 @@ from pipeline.inverse.solvers import multipliers
 from pipeline.inverse.solvers.base import Details, Solver
 from pipeline.inverse.solvers.conditioning import condition
 from pipeline.inverse.solvers.denoising import denoise, down_to_no_noise, white_level
-from pipeline.inverse.solvers.jacobian import draw_given
+from pipeline.inverse.solvers.jacobian import draw_given, spectral_covariance
 from pipeline.inverse.solvers.levels import visit
 from pipeline.inverse.solvers.nonlinear import descend, linear_part
 from pipeline.inverse.solvers.phases import reflected
@@ -28,8 +28,6 @@ from pipeline.networks.prior import Prior
 
 _FIRST_LEVEL, _LAST_LEVEL = 1.0, 0.025
 _FIRST_DRAWN_LEVEL, _LAST_DRAWN_LEVEL, _DRAWN_LEVELS_A_STEP = 2.0, 0.02, 3
-_FIRST_REFLECTED_LEVEL = 0.5
-"""For a draw in phase retrieval. From higher up it would lose the phases that its start has found."""
 
 _LEAST_SHARPENING_PARAMETERS = 10_000_000
 """A smaller network makes no detail of the noise that sharpening adds, but leaves it in the image."""
@@ -165,9 +163,13 @@ class Auto(Solver):
     ) -> Tensor:
         curved = _linearity(problem) == "curved"
         problem, power, x = _start(problem, spectrum, noise, drawn=True)
-        first = _FIRST_REFLECTED_LEVEL if type(problem.operator) is FourierMagnitude else _FIRST_DRAWN_LEVEL
-        levels = sde.power_levels(_DRAWN_LEVELS_A_STEP * self.steps, _LAST_DRAWN_LEVEL, first)
+        levels = sde.power_levels(_DRAWN_LEVELS_A_STEP * self.steps, _LAST_DRAWN_LEVEL, _FIRST_DRAWN_LEVEL)
         for done, sigma in enumerate(levels, start=1):
-            x = draw_given(denoiser, problem, x + sigma * noise(x), sigma, power, noise, x if curved else None)
+            noisy = x + sigma * noise(x)
+            if curved:
+                mean = denoiser(noisy, level(x, sigma))
+                x = descend(problem, mean, spectral_covariance(power, sigma), x, noise, noise)
+            else:
+                x = draw_given(denoiser, problem, noisy, sigma, power, noise)
             on_progress(done / len(levels))
         return to_unit_range(x)

@@ -12,7 +12,6 @@ from pipeline.diffusion.denoiser import Denoiser, level, to_unit_range
 from pipeline.diffusion.randomness import NoiseSource
 from pipeline.inverse.problem import Problem, row_sum
 from pipeline.inverse.solvers.conditioning import bounded_variance, condition
-from pipeline.inverse.solvers.nonlinear import descend
 from pipeline.inverse.spectrum import dct, idct
 
 _LONGEST_STEP = 2.0
@@ -33,13 +32,13 @@ class _Pass:
             self._denoised = denoiser(self._noisy, level(noisy, sigma))
         self._sigma, self.mean, self.covariance = sigma, self._denoised.detach(), spectral_covariance(power, sigma)
 
-    def corrected(self, problem: Problem, fitted: Tensor, signal: Tensor) -> tuple[Tensor, Tensor]:
+    def corrected(self, problem: Problem, fitted: Tensor) -> tuple[Tensor, Tensor]:
         """The better mean for `fitted`, which was conditioned with C, and the denoiser's variance as a share of C."""
         sigma, pull = self._sigma, idct(dct(fitted - self.mean) / self.covariance)
         moved = sigma**2 * torch.autograd.grad(self._denoised, self._noisy, pull)[0]
         assumed, actual = row_sum(pull * (fitted - self.mean)) + _TINY, row_sum(pull * moved).clamp_min(0) + _TINY
         # The exact line search along `moved`, in the linear system that has the denoiser's covariance in place of C.
-        variance = bounded_variance(problem, signal, self.covariance / 4)
+        variance = bounded_variance(problem, problem.predict(to_unit_range(self.mean)), self.covariance / 4)
         misfit = row_sum(problem.misfit(to_unit_range(fitted)).square() / variance).reshape(assumed.shape)
         length = ((assumed + misfit) / (actual + misfit)).clamp_max(_LONGEST_STEP)
         return self.mean + length * moved, actual / assumed
@@ -54,30 +53,16 @@ def mean_given(denoiser: Denoiser, problem: Problem, noisy: Tensor, sigma: float
     """For a linear operator."""
     one = _Pass(denoiser, noisy, sigma, power)
     fitted = condition(problem, one.mean, one.covariance)
-    better, _ = one.corrected(problem, fitted, problem.predict(to_unit_range(one.mean)))
+    better, _ = one.corrected(problem, fitted)
     return one.refitted(problem, better, fitted)
 
 
 @torch.no_grad()
 def draw_given(
-    denoiser: Denoiser,
-    problem: Problem,
-    noisy: Tensor,
-    sigma: float,
-    power: Tensor,
-    noise: NoiseSource,
-    start: Tensor | None = None,
+    denoiser: Denoiser, problem: Problem, noisy: Tensor, sigma: float, power: Tensor, noise: NoiseSource
 ) -> Tensor:
-    """For a curved operator, `start` is where its descent begins."""
+    """For a linear operator. A descent's fit is clamped and jittered, and C⁻¹ would blow that up."""
     one = _Pass(denoiser, noisy, sigma, power)
-    mean, covariance = one.mean, one.covariance
-    if start is None:
-        fitted, drawn = condition(problem, mean, covariance), condition(problem, mean, covariance, noise)
-        signal = problem.predict(to_unit_range(mean))
-    else:
-        fitted = descend(problem, mean, covariance, start, noise)
-        drawn, signal = descend(problem, mean, covariance, fitted, noise, noise), problem.y
-    better, share = one.corrected(problem, fitted, signal)
-    if start is None:
-        better = one.refitted(problem, better, fitted)
-    return better + share.clamp_max(1).sqrt() * (drawn - fitted)
+    fitted, drawn = condition(problem, one.mean, one.covariance), condition(problem, one.mean, one.covariance, noise)
+    better, share = one.corrected(problem, fitted)
+    return one.refitted(problem, better, fitted) + share.clamp_max(1).sqrt() * (drawn - fitted)
