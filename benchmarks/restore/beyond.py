@@ -17,6 +17,7 @@ TASKS = {
     "denoising 0.005": ("identity", 0.005),
     "bicubic ×2, no noise": ("downsample", 0),
     "bicubic ×4, noise 0.05": ({"kind": "downsample", "factor": 4}, 0.05),
+    "blur 0.5, no noise": ({"kind": "blur", "sigma": 0.5}, 0),
     "blur 3, noise 0.2": ({"kind": "blur", "sigma": 3}, 0.2),
     "motion blur, noise 0.01": ("motion_blur", 0.01),
     "motion blur, no noise": ("motion_blur", 0),

@@ -7,6 +7,7 @@ from pipeline.diffusion.sde import VP
 from pipeline.inverse.noise import Gaussian, Poisson
 from pipeline.inverse.operators import Blur, Downsample, Mask, Operator
 from pipeline.inverse.solvers import Auto, auto, sharpening
+from pipeline.inverse.solvers.levels import visit
 from pipeline.inverse.spectrum import dct
 from tests.diffusion.mixture import seeded
 from tests.inverse.test_auto import NOISE, error, measure, scenes
@@ -76,6 +77,14 @@ def test_a_nearly_exact_measurement_is_not_spent_on_detail(operator, monkeypatch
     refined = restored(problem, seeded())
     monkeypatch.setattr(auto, "_FAINT", 0)
     assert error(refined, truth) < 0.95 * error(restored(problem, seeded()), truth)
+
+
+def test_the_last_low_level_leaves_less_noise_in_an_image_that_y_all_but_gives(monkeypatch):
+    truth = scenes()[2]
+    problem = measure(truth, Blur(sigma=0.5), Gaussian(sigma=0))
+    halved = restored(problem, seeded())
+    monkeypatch.setattr(sharpening, "visit", lambda *arguments, last_share: visit(*arguments))
+    assert error(halved, truth) < 0.8 * error(restored(problem, seeded()), truth)
 
 
 @pytest.mark.parametrize(

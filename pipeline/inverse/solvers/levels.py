@@ -21,13 +21,15 @@ def visit(
     noise: NoiseSource,
     on_level: Callable[[int], None],
     curved: bool = False,
+    last_share: float = 1.0,
 ) -> Tensor:
-    """From a first estimate x. `on_level` is told how many levels are done."""
+    """From a first estimate x. `on_level` is told how many levels are done. The last adds a share of its noise."""
     z = x
     for index, sigma in enumerate(levels):
         # -z takes back much of what z left in x.
         z = -z if index % 2 else noise(x)
-        mean, covariance = denoiser(x + sigma * z, level(x, sigma)), spectral_covariance(power, sigma)
+        added = sigma * (last_share if index == len(levels) - 1 else 1)
+        mean, covariance = denoiser(x + added * z, level(x, sigma)), spectral_covariance(power, sigma)
         x = descend(problem, mean, covariance, x, noise) if curved else condition(problem, mean, covariance)
         on_level(index + 1)
     return x

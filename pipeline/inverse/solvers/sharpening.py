@@ -82,7 +82,12 @@ def refined(
     levels = sde.power_levels(first, _LAST_REFINED_MEAN_LEVEL, _FIRST_MEAN_LEVEL)
     x = _mean(denoiser, problem, x, power, levels, noise, lambda done: on_progress(done / steps))
     levels = sde.power_levels(steps - first, _LAST_REFINED_LEVEL, _FIRST_REFINED_LEVEL)
-    return visit(denoiser, problem, x, power, levels, noise, lambda done: on_progress((first + done) / steps))
+
+    def on_level(done: int) -> None:
+        on_progress((first + done) / steps)
+
+    # So low a level lets much of its noise through, and none follows the last to take it back.
+    return visit(denoiser, problem, x, power, levels, noise, on_level, last_share=0.5)
 
 
 def _detail_levels(steps: int) -> int:
