@@ -8,7 +8,7 @@ import scipy.fft
 import torch
 
 from pipeline.diffusion.sde import DDPM, EDM, VE, VP, SubVP
-from pipeline.inverse.noise import Gaussian, Poisson, PoissonGaussian
+from pipeline.inverse.noise import Gaussian, Grain, Poisson, PoissonGaussian
 from pipeline.inverse.operators import Blur, Chain, Downsample, Identity, Mask, Operator
 from pipeline.inverse.operators.blur import passed_power
 from pipeline.inverse.problem import Problem
@@ -343,6 +343,18 @@ def test_noise_below_the_priors_lowest_level_takes_the_score_at_that_level(sigma
     score = -idct(dct(y) / (POWER + 0.1**2))
     torch.testing.assert_close(2 * x - 1, y + (2 * sigma) ** 2 * score)
     assert passes == [pytest.approx(0.1)]
+
+
+def test_faint_grain_is_not_made_worse_by_the_noise_that_fills_it_up():
+    spectrum, _, truth = scenes()
+
+    def denoiser(noisy, sigma):
+        return stationary(power_like(spectrum, noisy))(noisy, sigma)
+
+    problem = measure(truth, Identity(), Grain(sigma=0.001, spectrum=((4, 3, 2, 1, 0.5, 0.2, 0.1, 0),) * 3))
+    paired, single = (Auto(passes=each).restore(denoiser, VP(), problem, seeded()) for each in (None, 1))
+    assert error(paired, truth) < 1.02 * error(problem.y, truth) < error(single, truth)
+    assert Auto().details(problem, VP(), None)["passes"] == 2
 
 
 def test_few_photons_do_not_darken_the_image():

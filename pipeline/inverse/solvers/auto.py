@@ -11,7 +11,7 @@ from pipeline.diffusion.denoiser import Denoiser, level, to_model_range, to_unit
 from pipeline.diffusion.randomness import NoiseSource
 from pipeline.diffusion.samplers.base import OnProgress
 from pipeline.diffusion.sde import Process
-from pipeline.inverse.noise import Gaussian
+from pipeline.inverse.noise import Gaussian, Grain
 from pipeline.inverse.operators import FourierMagnitude, Identity
 from pipeline.inverse.problem import Linearity, Problem
 from pipeline.inverse.solvers import multipliers
@@ -97,16 +97,20 @@ class Auto(Solver):
         ge=1,
         le=64,
         description="Where noise is the only damage, there are no levels, but the mean of so many turned passes. "
-        "By default 2 with a prior of patches, else 1.",
+        "By default 2 for grain or with a prior of patches, else 1.",
     )
     _patches: bool = PrivateAttr(False)
 
     def suited_to(self, prior: Prior) -> Self:
         large = prior.parameter_count() >= _LEAST_SHARPENING_PARAMETERS
         sharpen = large if self.sharpen is None else self.sharpen
-        suited = self.model_copy(update={"sharpen": sharpen, "passes": self.passes or 1 + prior.card.patches})
+        suited = self.model_copy(update={"sharpen": sharpen})
         suited._patches = prior.card.patches
         return suited
+
+    def _passes(self, problem: Problem) -> int:
+        """Grain is filled up with noise, which takes a second pass to cancel."""
+        return self.passes or 1 + (self._patches or isinstance(problem.noise, Grain))
 
     def _filling_levels(self, problem: Problem) -> int:
         """How many `fill_in` takes, or 0 where it does not suit. Holes fill slowly."""
@@ -125,7 +129,7 @@ class Auto(Solver):
             chosen = {"method": "denoiser", "steps": 1, "sharpen": False}
         elif self._filling_levels(problem):
             chosen["method"] = "spectral_admm"
-        return super().details(problem, sde, spectrum) | chosen
+        return super().details(problem, sde, spectrum) | {"passes": self._passes(problem)} | chosen
 
     @torch.no_grad()
     def restore(
@@ -138,7 +142,7 @@ class Auto(Solver):
         spectrum: Spectrum | None = None,
     ) -> Tensor:
         if alone := _noise_alone(problem, sde):
-            denoiser, passes = down_to_no_noise(denoiser, sde, alone), self.passes or 1
+            denoiser, passes = down_to_no_noise(denoiser, sde, alone), self._passes(problem)
             return to_unit_range(denoise(denoiser, to_model_range(problem.y), alone, passes, noise, on_progress))
         curved, stages = _linearity(problem) == "curved", refined if _faint_noise(problem) else sharpened
         problem, power, x = _start(problem, spectrum, noise, drawn=False)

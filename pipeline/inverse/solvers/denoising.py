@@ -28,9 +28,11 @@ def white_level(noise: Gaussian | Grain) -> float:
 def down_to_no_noise(denoiser: Denoiser, sde: Process, noise: Gaussian | Grain) -> Denoiser:
     """For noise below the prior's lowest level: Tweedie's formula, with the score at that level."""
     own, lowest = white_level(noise), sde.sigma_span[0]
-    if own >= lowest:
-        return denoiser
-    return lambda noisy, sigma: noisy.lerp(denoiser(noisy, level(noisy, lowest)), (own / lowest) ** 2)
+
+    def below(noisy: Tensor, sigma: Tensor, label: Tensor | None = None) -> Tensor:
+        return noisy.lerp(denoiser(noisy, level(noisy, lowest)), (own / lowest) ** 2)
+
+    return below if own < lowest else denoiser
 
 
 def denoise(
