@@ -17,6 +17,11 @@ from tests.diffusion.mixture import seeded
 from tests.inverse.test_auto import SPECTRUM, measure, scenes, stationary
 
 
+def photographs(side):
+    whole = [torch.from_numpy(each()).permute(2, 0, 1) / 255 for each in (data.astronaut, data.coffee)]
+    return torch.stack([adaptive_avg_pool2d(each, side) for each in whole])
+
+
 def errors(x, truth):
     """Of each row, whichever way it faces."""
     both = [(each - truth).square().mean(dim=(1, 2, 3)).sqrt() for each in (x, x.flip(2, 3))]
@@ -38,8 +43,7 @@ def test_the_last_digits_of_the_arithmetic_change_nothing():
 
 @pytest.mark.parametrize("method", ["restore", "draw"])
 def test_auto_finds_most_photographs_in_one_run(method):
-    photographs = [torch.from_numpy(each()).permute(2, 0, 1) / 255 for each in (data.astronaut, data.coffee)]
-    truth = torch.stack([adaptive_avg_pool2d(each, 32) for each in photographs] * 4)
+    truth = photographs(32).repeat(4, 1, 1, 1)
     problem = measure(truth, FourierMagnitude(), Gaussian(sigma=0.01))
     x = getattr(Auto(), method)(stationary(power_like(SPECTRUM, truth)), VP(), problem, seeded())
     # Which rows end in a false minimum differs between processors. Without the reflections, the median is above 0.13.

@@ -5,8 +5,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from skimage import data
-from torch.nn.functional import adaptive_avg_pool2d
 
 from benchmarks.posterior import SHAPE, exact_draws, sliced_wasserstein
 from pipeline import load_prior
@@ -22,6 +20,7 @@ from pipeline.inverse.solvers.nonlinear import descend
 from pipeline.inverse.spectrum import measure_spectrum, power_like
 from tests.diffusion.mixture import Mixture, gaussian, seeded
 from tests.inverse.test_auto import BASIS, SPECTRUM, measure, small_problem, stationary
+from tests.inverse.test_phases import photographs
 from tests.inverse.test_solvers import NOISE, SATURATION, Powered, measured, moved, random_prior, run, shared_prior
 
 PHASE = Operator.parse("fourier_magnitude")
@@ -121,8 +120,7 @@ def test_a_rows_mean_and_spread_are_the_same_alone_and_beside_nan(operator, nois
 
 @pytest.mark.parametrize("operator", [SATURATION, PHASE], ids=lambda operator: operator.kind)
 def test_a_curved_operators_draws_fit_y_and_do_not_amplify_a_batchs_rounding(operator):
-    photographs = [torch.from_numpy(each()).permute(2, 0, 1) / 255 for each in (data.astronaut, data.coffee)]
-    problem = measure(torch.stack([adaptive_avg_pool2d(each, 16) for each in photographs]), operator, NOISE)
+    problem = measure(photographs(16), operator, NOISE)
     prior, solver = load_prior("builtin:photo"), Auto(steps=5, runs=1)
     together = solve(prior, problem, solver, seed=0, ids="ab", samples=2)
     alone = solve(prior, problem.rows([1]), solver, seed=0, ids="b", samples=2)

@@ -22,7 +22,7 @@ from pipeline.inverse.solvers.jacobian import draw_given, spectral_covariance
 from pipeline.inverse.solvers.levels import visit
 from pipeline.inverse.solvers.nonlinear import descend, linear_part
 from pipeline.inverse.solvers.phases import reflected
-from pipeline.inverse.solvers.sharpening import refined, sharpened
+from pipeline.inverse.solvers.sharpening import sharpened
 from pipeline.inverse.spectrum import Spectrum, bounded, natural_spectrum, power_like
 from pipeline.networks.prior import Prior
 
@@ -144,10 +144,10 @@ class Auto(Solver):
         if alone := _noise_alone(problem, sde):
             denoiser, passes = down_to_no_noise(denoiser, sde, alone), self._passes(problem)
             return to_unit_range(denoise(denoiser, to_model_range(problem.y), alone, passes, noise, on_progress))
-        curved, stages = _linearity(problem) == "curved", refined if _faint_noise(problem) else sharpened
+        curved, faint = _linearity(problem) == "curved", _faint_noise(problem)
         problem, power, x = _start(problem, spectrum, noise, drawn=False)
         if self.sharpen and not curved:
-            return to_unit_range(stages(denoiser, sde, problem, x, power, self.steps, noise, on_progress))
+            return to_unit_range(sharpened(denoiser, sde, problem, x, power, self.steps, noise, on_progress, faint))
         if count := self._filling_levels(problem):
             levels = sde.power_levels(count, multipliers.LAST_LEVEL, multipliers.FIRST_LEVEL)
             return to_unit_range(multipliers.fill_in(denoiser, problem, x, power, levels, noise, on_progress))

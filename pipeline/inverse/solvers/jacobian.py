@@ -41,20 +41,18 @@ class _Pass:
         variance = bounded_variance(problem, problem.predict(to_unit_range(self.mean)), self.covariance / 4)
         misfit = row_sum(problem.misfit(to_unit_range(fitted)).square() / variance).reshape(assumed.shape)
         length = ((assumed + misfit) / (actual + misfit)).clamp_max(_LONGEST_STEP)
-        return self.mean + length * moved, actual / assumed
-
-    def refitted(self, problem: Problem, better: Tensor, fitted: Tensor) -> Tensor:
-        """The correction leaves the fit. Conditioning on y again would count it twice, so the aim is the first fit."""
-        return condition(problem, better, self.covariance, y=problem.predict(to_unit_range(fitted)))
+        # The correction leaves the fit. Conditioning on y again would count it twice, so the aim is the first fit.
+        better = condition(
+            problem, self.mean + length * moved, self.covariance, y=problem.predict(to_unit_range(fitted))
+        )
+        return better, actual / assumed
 
 
 @torch.no_grad()
 def mean_given(denoiser: Denoiser, problem: Problem, noisy: Tensor, sigma: float, power: Tensor) -> Tensor:
     """For a linear operator."""
     one = _Pass(denoiser, noisy, sigma, power)
-    fitted = condition(problem, one.mean, one.covariance)
-    better, _ = one.corrected(problem, fitted)
-    return one.refitted(problem, better, fitted)
+    return one.corrected(problem, condition(problem, one.mean, one.covariance))[0]
 
 
 @torch.no_grad()
@@ -65,4 +63,4 @@ def draw_given(
     one = _Pass(denoiser, noisy, sigma, power)
     fitted, drawn = condition(problem, one.mean, one.covariance), condition(problem, one.mean, one.covariance, noise)
     better, share = one.corrected(problem, fitted)
-    return one.refitted(problem, better, fitted) + share.clamp_max(1).sqrt() * (drawn - fitted)
+    return better + share.clamp_max(1).sqrt() * (drawn - fitted)

@@ -4,8 +4,6 @@ An image's squared error is the mean's plus its squared distance from the mean. 
 What is spent on parts that y already tells is lost, so those are held at the mean's.
 """
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
@@ -24,7 +22,7 @@ from pipeline.inverse.spectrum import dct, idct
 
 _FIRST_MEAN_LEVEL, _LAST_MEAN_LEVEL = 0.8, 0.24
 _FIRST_DETAIL_LEVEL, _LAST_DETAIL_LEVEL, _MOST_DETAIL_LEVELS = 0.3, 0.025, 6
-_LAST_REFINED_MEAN_LEVEL, _FIRST_REFINED_LEVEL, _LAST_REFINED_LEVEL = 0.1, 0.12, 0.012
+_LAST_FAINT_MEAN_LEVEL, _FIRST_FAINT_LEVEL, _LAST_FAINT_LEVEL = 0.1, 0.12, 0.012
 _HELD_LEVEL = 0.5
 """What y tells better than a copy of the image with this much noise is held."""
 _COARSE_LEVEL = 1.0
@@ -42,11 +40,26 @@ def sharpened(
     steps: int,
     noise: NoiseSource,
     on_progress: OnProgress,
+    faint: bool,
 ) -> Tensor:
-    """For a linear operator, from a first estimate x."""
-    count = _detail_levels(steps)
-    levels = sde.power_levels(steps - count, _LAST_MEAN_LEVEL, _FIRST_MEAN_LEVEL)
-    x = _mean(denoiser, problem, x, power, levels, noise, lambda done: on_progress(done / steps))
+    """For a linear operator, from a first estimate x. With `faint` noise y's detail is real, and none is added."""
+    count = min(_MOST_DETAIL_LEVELS, 3 * steps // 5)
+    levels = sde.power_levels(steps - count, _LAST_FAINT_MEAN_LEVEL if faint else _LAST_MEAN_LEVEL, _FIRST_MEAN_LEVEL)
+    for done, sigma in enumerate(levels, start=1):
+        # Opposite noises leave nothing of themselves in the pair's mean, to first order.
+        z = sigma * noise(x)
+        x = (
+            mean_given(denoiser, problem, x + z, sigma, power) + mean_given(denoiser, problem, x - z, sigma, power)
+        ) / 2
+        on_progress(done / steps)
+    if faint:
+
+        def on_level(done: int) -> None:
+            on_progress((steps - count + done) / steps)
+
+        levels = sde.power_levels(count, _LAST_FAINT_LEVEL, _FIRST_FAINT_LEVEL)
+        # So low a level lets much of its noise through, and none follows the last to take it back.
+        return visit(denoiser, problem, x, power, levels, noise, on_level, last_share=0.5)
     own = _own_level(problem, sde)
     lowest = own or _LAST_DETAIL_LEVEL
     levels = sde.power_levels(_MOST_DETAIL_LEVELS, lowest, max(_FIRST_DETAIL_LEVEL, 2 * lowest))
@@ -64,52 +77,6 @@ def sharpened(
         else:
             x = condition(problem, denoiser(x + sigma * noise(x), level(x, sigma)), spectral_covariance(power, sigma))
         on_progress(done / steps)
-    return x
-
-
-def refined(
-    denoiser: Denoiser,
-    sde: Process,
-    problem: Problem,
-    x: Tensor,
-    power: Tensor,
-    steps: int,
-    noise: NoiseSource,
-    on_progress: OnProgress,
-) -> Tensor:
-    """In place of `sharpened` where y has little noise. Its detail is real, and lower levels keep more of it."""
-    first = steps - _detail_levels(steps)
-    levels = sde.power_levels(first, _LAST_REFINED_MEAN_LEVEL, _FIRST_MEAN_LEVEL)
-    x = _mean(denoiser, problem, x, power, levels, noise, lambda done: on_progress(done / steps))
-    levels = sde.power_levels(steps - first, _LAST_REFINED_LEVEL, _FIRST_REFINED_LEVEL)
-
-    def on_level(done: int) -> None:
-        on_progress((first + done) / steps)
-
-    # So low a level lets much of its noise through, and none follows the last to take it back.
-    return visit(denoiser, problem, x, power, levels, noise, on_level, last_share=0.5)
-
-
-def _detail_levels(steps: int) -> int:
-    return min(_MOST_DETAIL_LEVELS, 3 * steps // 5)
-
-
-def _mean(
-    denoiser: Denoiser,
-    problem: Problem,
-    x: Tensor,
-    power: Tensor,
-    levels: list[float],
-    noise: NoiseSource,
-    on_level: Callable[[int], None],
-) -> Tensor:
-    for done, sigma in enumerate(levels, start=1):
-        # Opposite noises leave nothing of themselves in the pair's mean, to first order.
-        z = sigma * noise(x)
-        x = (
-            mean_given(denoiser, problem, x + z, sigma, power) + mean_given(denoiser, problem, x - z, sigma, power)
-        ) / 2
-        on_level(done)
     return x
 
 
