@@ -7,9 +7,10 @@ from pipeline.errors import BadRow, Refused, Stopped
 from pipeline.version import __version__
 
 if TYPE_CHECKING:
-    from pipeline.networks.loading import load_prior
+    from pipeline.loading import load_prior
     from pipeline.workflows.degrade import DegradeConfig, degrade
     from pipeline.workflows.demo import DemoConfig, demo
+    from pipeline.workflows.doctor import DoctorConfig, doctor
     from pipeline.workflows.evaluate import EvaluateConfig, evaluate
     from pipeline.workflows.export import ExportConfig, export
     from pipeline.workflows.promote import PromoteConfig, promote
@@ -22,6 +23,7 @@ __all__ = [
     "BadRow",
     "DegradeConfig",
     "DemoConfig",
+    "DoctorConfig",
     "EvaluateConfig",
     "ExportConfig",
     "PromoteConfig",
@@ -34,6 +36,7 @@ __all__ = [
     "__version__",
     "degrade",
     "demo",
+    "doctor",
     "evaluate",
     "export",
     "load_prior",
@@ -48,5 +51,5 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = "networks.loading" if name == "load_prior" else f"workflows.{name.removesuffix('Config').lower()}"
+    module = "loading" if name == "load_prior" else f"workflows.{name.removesuffix('Config').lower()}"
     return getattr(importlib.import_module(f"{__name__}.{module}"), name)

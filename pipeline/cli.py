@@ -20,9 +20,10 @@ JOBS = {
     "retrain": "Train a challenger, and promote it if it is better than the champion.",
     "promote": "Move the alias champion by hand.",
     "export": "Write a prior to a folder.",
+    "doctor": "Check a cluster's nodes, GPUs, storage and MLflow.",
     "demo": "Train, degrade and restore, on photographs that are installed already.",
 }
-DONE, FAILED, REFUSED, ROWS_FAILED = 0, 1, 2, 3
+DONE, FAILED, REFUSED = 0, 1, Refused.exit_code
 
 
 class _Parser(argparse.ArgumentParser):
@@ -67,7 +68,7 @@ def _run(options: argparse.Namespace) -> int:
         return DONE
     summary = getattr(module, options.job)(config)
     say(str(summary), sys.stdout)
-    return ROWS_FAILED if summary.too_many_failed else DONE
+    return summary.exit_code
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -84,11 +85,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("Interrupted. Run the same command again to go on.", file=sys.stderr)
         return FAILED
-    except (Refused, Stopped, OSError) as error:
+    except Exception as error:
+        # Through `say`, since a library's error may repeat a URI with its password.
         from pipeline.runtime.console import say
 
-        if options.verbose:
-            traceback.print_exc()
+        foreseen = isinstance(error, Refused | Stopped | OSError)
+        if options.verbose or not foreseen:
+            say(traceback.format_exc().rstrip())
         storage = ". What was finished is kept: mend the storage, and run the job again"
-        say(f"error: {str(error).rstrip('.')}{storage}." if isinstance(error, OSError) else f"error: {error}")
+        if foreseen:
+            say(f"error: {str(error).rstrip('.')}{storage}." if isinstance(error, OSError) else f"error: {error}")
         return REFUSED if isinstance(error, Refused) else FAILED

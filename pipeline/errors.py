@@ -4,6 +4,8 @@
 class Refused(Exception):
     """The job cannot run as asked. The command exits with 2."""
 
+    exit_code = 2
+
 
 class BadRow(ValueError):
     """One row or file cannot be used. It is reported by name, and the job goes on."""

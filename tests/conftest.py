@@ -2,6 +2,7 @@
 
 import logging
 import os
+import socket
 from pathlib import Path
 
 import pytest
@@ -75,3 +76,11 @@ def hub_prior():
         pipeline.load_prior("hf://google/ddpm-cifar10-32")
     except pipeline.Refused as error:
         pytest.skip(str(error))
+
+
+@pytest.fixture
+def dead_port():
+    """Ours, with nothing listening."""
+    with socket.socket() as bound:
+        bound.bind(("127.0.0.1", 0))
+        yield bound.getsockname()[1]

@@ -13,11 +13,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
+from pyarrow.fs import S3FileSystem
 
+from pipeline.data.storage import Location
 from tests.support import ROOT
 
 BIN = Path(sys.executable).parent
-NODE = "ray start --block --node-ip-address=127.0.0.1 --num-gpus=0 --object-store-memory=200000000"
+NODE = "ray start --block --node-ip-address=127.0.0.1 --object-store-memory=200000000"
 
 
 def free_port():
@@ -56,7 +58,8 @@ class Servers:
     def __init__(self, folder):
         self.folder, self.processes = folder, {}
         self._gcs, self._dashboard, self._tracking = free_port(), free_port(), free_port()
-        self.tracking_uri = f"http://127.0.0.1:{self._tracking}"
+        self.tracking_uri = f"sqlite:///{folder}/mlflow.db"
+        """Until `start_mlflow` puts a server in its place."""
         # Without this file, every Ray head sends requests to cloud metadata addresses.
         (folder / "ray_bootstrap_config.yaml").write_text("{}")
         self.env = {name: value for name, value in os.environ.items() if name != "SCOREPIPE_HOME"} | {
@@ -91,32 +94,98 @@ class Servers:
         """Its exit code, and what it printed."""
         return self.processes[name].wait(600), self.log(name)
 
+    def succeeded(self, name):
+        code, log = self.finish(name)
+        assert code == 0, log
+        return log
+
     def kill(self, name):
         kill_tree(self.processes[name])
 
-    def _nodes(self):
+    def nodes(self):
+        """How many have ever joined."""
         headers = {"Authorization": f"Bearer {self.env['RAY_AUTH_TOKEN']}"}
         request = urllib.request.Request(f"http://127.0.0.1:{self._dashboard}/api/v0/nodes", headers=headers)
         with urllib.request.urlopen(request) as answer:
             return len((json.load(answer)["data"]["result"] or {}).get("result", ()))
 
-    def start_head(self, cpus=1):
+    def start_head(self, cpus=1, gpus=0, more=(), env=None):
         ports = f"--port={self._gcs} --dashboard-port={self._dashboard} --ray-client-server-port={free_port()}"
         # The tests' shared Ray holds the agent's default port, and a head without its agent takes no jobs.
         ports += f" --dashboard-agent-listen-port={free_port()}"
-        self.launch("head", f"{NODE} --num-cpus={cpus} --head {ports} --temp-dir={self.folder}".split())
-        self.until("head", self._nodes)
+        command = f"{NODE} --num-cpus={cpus} --num-gpus={gpus} --head {ports} --temp-dir={self.folder}"
+        self.launch("head", [*command.split(), *more], env=self.env | (env or {}))
+        self.until("head", self.nodes)
 
-    def start_node(self, cpus=1):
-        before = self._nodes()
+    def start_autoscaled_head(self, resources, most):
+        """With Ray's fake autoscaler, which starts up to `most` nodes of these resources on this machine."""
+        head = "f" * 51 + "0" * 5  # The id that the fake provider expects.
+        # By its module, since the type `fake_multinode` needs a file of defaults that Ray's wheel lacks.
+        fake = "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider"
+        provider = {
+            "type": "external",
+            "module": fake,
+            "gcs_address": f"127.0.0.1:{self._gcs}",
+            "launch_multiple": True,
+        }
+        provider |= {"use_node_id_as_ip": True, "disable_node_updaters": True, "disable_launch_config_check": True}
+        kinds = {
+            "ray.head.default": {"resources": {"CPU": 1}, "max_workers": 0},
+            "gpu": {"resources": resources | {"object_store_memory": 2 * 10**8}, "min_workers": 0, "max_workers": most},
+        }
+        config = {
+            "cluster_name": "fake",
+            "provider": provider,
+            "max_workers": most,
+            "idle_timeout_minutes": 60,
+            "upscaling_speed": 1.0,
+            "head_node_type": "ray.head.default",
+            "available_node_types": {name: kind | {"node_config": {}} for name, kind in kinds.items()},
+            **{key: {} for key in ("auth", "docker", "file_mounts")},
+            **{f"{key}_commands": [] for key in ("initialization", "setup", "head_setup", "worker_setup")},
+            **{key: [] for key in ("head_start_ray_commands", "worker_start_ray_commands", "cluster_synced_files")},
+        }
+        (self.folder / "autoscaling.yaml").write_text(json.dumps(config))
+        env = {"RAY_FAKE_CLUSTER": "1", "RAY_enable_autoscaler_v2": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1"}
+        env |= {"RAY_CLOUD_INSTANCE_ID": head, "RAY_OVERRIDE_NODE_ID_FOR_TESTING": head}
+        self.start_head(more=[f"--autoscaling-config={self.folder}/autoscaling.yaml"], env=env)
+
+    def start_node(self, cpus=1, gpus=0, under=()):
+        """`under` is a command to run it with."""
+        before = self.nodes()
         joining = f"--address=127.0.0.1:{self._gcs} --dashboard-agent-listen-port={free_port()}"
         # In the head's folder, it would delete the head's copy of a submitted job's working directory.
-        self.launch("node", f"{NODE} --num-cpus={cpus} {joining} --temp-dir={self.folder}/{before}".split())
-        self.until("node", lambda: self._nodes() > before)
+        command = f"{NODE} --num-cpus={cpus} --num-gpus={gpus} {joining} --temp-dir={self.folder}/{before}"
+        self.launch("node", [*under, *command.split()])
+        self.until("node", lambda: self.nodes() > before)
 
     def start_mlflow(self, options="--backend-store-uri sqlite:///mlflow.db"):
+        self.tracking_uri = f"http://127.0.0.1:{self._tracking}"
         self.launch("mlflow", f"mlflow server --port {self._tracking} --workers 1 {options}".split())
         self.until("mlflow", lambda: urllib.request.urlopen(f"{self.tracking_uri}/health").status == 200)
+
+    def start_s3(self):
+        """SeaweedFS, with the bucket `scorepipe`. Gives the environment that its clients need."""
+        port, secret = free_port(), secrets.token_hex(16)
+        clients = {
+            "AWS_ACCESS_KEY_ID": "scorepipe",
+            "AWS_SECRET_ACCESS_KEY": secret,
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }
+        (self.folder / "s3").mkdir()
+        ports = [
+            f"-{name}.port={free_port()} -{name}.port.grpc={free_port()}" for name in ("master", "volume", "filer")
+        ]
+        options = f"-ip=127.0.0.1 -volume.max=0 -master.volumeSizeLimitMB=64 -master.telemetry=false {' '.join(ports)}"
+        gateway = f"-s3 -s3.port={port} -s3.port.grpc={free_port()} -s3.port.iceberg=0 -s3.iam=false"
+        command = f"server -dir={self.folder}/s3 {options} {gateway}".split()
+        self.launch("s3", [Path(os.environ["SCOREPIPE_TEST_SERVERS"], "weed"), *command], env=self.env | clients)
+        keys = {"access_key": "scorepipe", "secret_key": secret, "region": "us-east-1"}
+        store = S3FileSystem(endpoint_override=clients["AWS_ENDPOINT_URL"], **keys)
+        self.until("s3", lambda: Location(store, "scorepipe/ready", "s3").write(b"yes") is None)
+        return clients
 
     def drive(self, name, job, *arguments, tracking_uri=None):
         """Start a job with its driver in a process of ours."""

@@ -20,7 +20,8 @@ from pipeline import load_prior
 from pipeline.inverse.problem import Problem
 from pipeline.inverse.solve import solve
 from pipeline.inverse.solvers import DPS, Auto
-from pipeline.networks.engine import CompiledWhenBusy, quickest_type, tune
+from pipeline.networks.compilation import CompiledWhenBusy
+from pipeline.networks.engine import quickest_type, set_up_cuda, tune
 from pipeline.runtime.devices import TYPES, reuse_freed_memory
 
 CPU, TASK, ROUNDS, STEPS = torch.device("cpu"), "gaussian blur", 3, 4
@@ -99,7 +100,7 @@ def gpu(data, model, rows=256):
         yield "a GPU, against eager fp32", "3×, within 0.05 dB", "there is no GPU", None
         return
     device = torch.device("cuda")
-    torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
+    set_up_cuda()
     ids, truths, posed = measure(data, TASK, "test", rows)
     problem = Problem(posed.y.to(device), posed.operator, posed.noise, {}, posed.x_shape)
     tuned = tune(load_prior(model), device)

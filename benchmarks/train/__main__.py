@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.train import cost, footprint, recipe, speed
 
-PARTS = ["one", "two", "recipe", "memory", "cost", "gpu"]
+PARTS = ["one", "two", "recipe", "memory", "cost"]
 
 
 def main():
@@ -29,7 +29,6 @@ def main():
             "recipe": lambda: recipe.compare(options.data, 60 * options.minutes, options.out),
             "memory": lambda: footprint.measure(Path(scratch)),
             "cost": cost.count,
-            "gpu": speed.on_gpu,
         }
         for part in options.parts:
             actions[part]()

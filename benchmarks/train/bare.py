@@ -8,20 +8,18 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from pipeline.diffusion.sde import EDM
 from pipeline.networks.presets import PRESETS
 from pipeline.networks.prior import Card
-from pipeline.runtime.devices import reuse_freed_memory
-from pipeline.training.feed import Batch
+from pipeline.training.batch import Batch
 from pipeline.training.learner import Learner, Recipe
-from pipeline.workflows.train_config import TrainConfig
 
 WARM_UP = 20
 
 
 def images_a_second(steps, preset="tiny", batch_size=64, device="cpu", precision=torch.float32, compiled=False):
     workers, rank = (dist.get_world_size(), dist.get_rank()) if dist.is_initialized() else (1, 0)
-    config = TrainConfig(input="none", name="none")
-    card = Card(network=PRESETS[preset], sde=config.sde, prediction=config.prediction, channels=3, size=(32, 32))
+    card = Card(network=PRESETS[preset], sde=EDM(), prediction="edm", channels=3, size=(32, 32))
     recipe = Recipe(card, "edm", steps, batch_size, 1e-3, 0)
     learner = Learner(recipe, torch.device(device), precision, workers, compiled)
     images = np.random.default_rng(rank).integers(256, size=(16, batch_size // workers, 3, 32, 32), dtype=np.uint8)
@@ -35,6 +33,9 @@ def images_a_second(steps, preset="tiny", batch_size=64, device="cpu", precision
 
 
 if __name__ == "__main__":
+    # Only here, since it imports Ray, which `make gpu-check` does without.
+    from pipeline.runtime.devices import reuse_freed_memory
+
     reuse_freed_memory()
     if "RANK" in os.environ:
         dist.init_process_group("gloo")

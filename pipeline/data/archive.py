@@ -5,17 +5,15 @@ import json
 import posixpath
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import NamedTuple
 from unicodedata import normalize
 
 from pipeline.data.encoding import SUFFIXES
 from pipeline.data.images import has_image_extension
 from pipeline.data.outputs import MANIFEST
-from pipeline.data.sources import MAX_NAME_BYTES, is_image
+from pipeline.data.sources import MAX_NAME_BYTES, images_among
 from pipeline.data.storage import Listing, Location, printable
 from pipeline.errors import Refused
 
@@ -73,7 +71,7 @@ def find_archive(listing: Listing, masks: Listing | None) -> Archive:
     if masks:
         own = {(masks.root / name).path for name in masks.names}
         names = [name for name in names if (root / name).path not in own]
-    images = _images(root, names)
+    images = images_among(root, names)
     if not images:
         raise Refused(
             f"input {root} holds no images and no Parquet. Give a folder of image files, or measurements."
@@ -85,13 +83,6 @@ def find_archive(listing: Listing, masks: Listing | None) -> Archive:
         shown = ", ".join(map(printable, sorted(kinds.values())[:SHOWN_KINDS]))
         notes += (f"Files that are not images are skipped, such as {shown}.",)
     return Archive(root, _apart(scans), listing.hidden + len(names) - len(images), masks.root if masks else None, notes)
-
-
-def _images(root: Location, names: Sequence[str]) -> list[str]:
-    unsure = [name for name in names if not has_image_extension(name)]
-    with ThreadPoolExecutor(16 if root.scheme else 1) as pool:
-        others = {name for name, yes in zip(unsure, pool.map(partial(is_image, root), unsure), strict=True) if not yes}
-    return [name for name in names if name not in others]
 
 
 def _folded(name: str) -> str:
@@ -107,7 +98,7 @@ def _with_masks(images: Sequence[str], listing: Listing) -> tuple[list[Scan], tu
     """The mask of a.jpg is a.jpg, else a.jpg.png or the like, else a.png or the like."""
     found: dict[str, list[str]] = defaultdict(list)
     faults: dict[str, str] = {}
-    left = _images(listing.root, listing.names)
+    left = images_among(listing.root, listing.names)
     for of_image, of_mask in (
         (str, str),
         (str, _stem),

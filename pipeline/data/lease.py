@@ -5,6 +5,7 @@ deletes their claims, and a holder whose claim is gone stops. Each side writes b
 sees the other. Ages are differences between the storage's own file times, so the jobs' clocks need not agree.
 """
 
+import math
 import random
 import socket
 import threading
@@ -21,23 +22,36 @@ from pipeline.errors import Refused, Stopped
 PULSE_SECONDS = 2.0
 EXPIRY_SECONDS = 20.0
 WAIT_SECONDS = 45.0
+REWRITE_SECONDS = 1.5
+"""Google Cloud Storage takes one write a second to a name, so on an object store a pulse this young is left alone."""
+_PULSING = threading.Lock()
 _PREFIX, _CLAIM, _PULSE = ".lease-", ".claim", ".pulse"
 
 
 class Lease:
     def __init__(self, folder: Location, what: str) -> None:
-        self._folder, self._what, self._name = folder, what, _PREFIX + uuid.uuid4().hex
-        self._claim, self._pulse = folder / (self._name + _CLAIM), folder / (self._name + _PULSE)
-        self._host = socket.gethostname().encode()
+        self._folder, self._what, self._host = folder, what, socket.gethostname().encode()
+        self._take_new_name()
+
+    def _take_new_name(self) -> None:
+        self._name, self._pulsed = _PREFIX + uuid.uuid4().hex, -math.inf
+        self.claim, self._pulse = self._folder / (self._name + _CLAIM), self._folder / (self._name + _PULSE)
+
+    def _write_pulse(self) -> None:
+        with _PULSING:
+            if not (self._folder.scheme and 0 <= time.time() - self._pulsed < REWRITE_SECONDS):
+                began = time.time()
+                self._pulse.write(self._host)
+                self._pulsed = began
 
     def confirm(self) -> None:
         """Call this just before each change to what the lease guards."""
-        self._pulse.write(self._host)
+        self._write_pulse()
         self.check()
 
     def check(self) -> None:
         """For a holder's workers, who must not keep its lease alive."""
-        if not self._claim.exists():
+        if not self.claim.exists():
             raise Stopped(
                 f"{self._what} is no longer this job's. Its storage is gone or is not seen from every node, or another "
                 f"job took over when this one was silent for {EXPIRY_SECONDS:.0f} s. Run the job again."
@@ -45,7 +59,7 @@ class Lease:
 
     def _others(self) -> tuple[list[Location], list[Location]]:
         """The live pulses of other jobs, and all their files, claims first."""
-        self._pulse.write(self._host)
+        self._write_pulse()
         listed = self._folder.filesystem.get_file_info(FileSelector(self._folder.path))
         times = {each.base_name: each.mtime_ns for each in listed if each.is_file}
         oldest = times.get(self._pulse.name, 0) - EXPIRY_SECONDS * 1e9
@@ -60,15 +74,16 @@ class Lease:
         if not live:
             for file in files:
                 file.discard()
-            self._claim.write(self._host)
+            self.claim.write(self._host)
             # A holder that woke up meanwhile may be in the middle of a write.
             live, _ = self._others()
         if live:
             self._release()
+            self._take_new_name()
         return live
 
     def _release(self) -> None:
-        self._claim.discard()
+        self.claim.discard()
         self._pulse.discard()
 
     def _beat(self, leaving: threading.Event) -> None:

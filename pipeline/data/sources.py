@@ -3,9 +3,9 @@
 import posixpath
 import re
 import zlib
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -13,6 +13,7 @@ import pyarrow as pa
 from pipeline.data.images import Unreadable, has_image_extension, has_image_signature, read_image
 from pipeline.data.outputs import IMAGES, MANIFEST, RESULTS
 from pipeline.data.parquet import check_row_sizes, is_parquet, match_columns, open_parquet, read_batches
+from pipeline.data.prefetch import prefetched
 from pipeline.data.storage import Location, list_input
 from pipeline.data.tars import UNPACK, index_tar, is_compressed_tar, is_tar, read_samples
 from pipeline.errors import Refused
@@ -21,6 +22,7 @@ from pipeline.settings import parse_json
 IMAGE_COLUMNS = ("image", "img")
 LABEL_COLUMNS = ("label", "labels", "class", "fine_label")
 MAX_PATH_BYTES, MAX_NAME_BYTES = 1024, 255
+MAX_PREFETCHED_BYTES = 2 * 2**20
 _SPLIT = re.compile(r"(?:^|/)(train|test|val|valid|validation)(?:-\d|/|\.parquet|\.tar)", re.IGNORECASE)
 
 
@@ -90,14 +92,14 @@ def find_images(source: Location, without: Location | None = None) -> ImageSourc
     listing = list_input(source, without).in_utf8()
     root = listing.root
     tables = [name for name in listing.names if is_parquet(name)]
-    groups = {name: _row_groups(root, name) for name in tables}
+    groups = dict(zip(tables, prefetched(root, partial(_row_groups, root), tables), strict=True))
     pieces = [piece for found in groups.values() for piece in found or []]
     runs, notes = _tar_runs(root, [name for name in listing.names if is_tar(name)])
     # img2dataset writes each shard's captions and addresses to a Parquet file of the same name.
     shards = {piece.name.rpartition(".")[0] for piece in runs}
     unused = [name for name, found in groups.items() if found is None and name.rpartition(".")[0] not in shards]
     notes += [f"{name} has no image column, and is left out." for name in unused]
-    files = [name for name in listing.names if name not in groups and not is_tar(name) and is_image(root, name)]
+    files = images_among(root, [name for name in listing.names if name not in groups and not is_tar(name)])
     if (pieces or runs) and files:
         held = "Parquet" if pieces else "tars"
         notes.append(f"The input holds {held}, so its {len(files):,} loose image files are not read by themselves.")
@@ -119,8 +121,7 @@ def find_images(source: Location, without: Location | None = None) -> ImageSourc
 
 def _tar_runs(root: Location, names: Sequence[str]) -> tuple[list[Piece], list[str]]:
     """Their pieces, and notes on what is left out."""
-    with ThreadPoolExecutor(16 if root.scheme else 1) as pool:
-        indices = dict(zip(names, pool.map(index_tar, [root / name for name in names]), strict=True))
+    indices = dict(zip(names, prefetched(root, index_tar, (root / name for name in names)), strict=True))
     notes = [f"{name} holds no images, and is left out." for name, index in indices.items() if not index.runs]
     if others := sum(index.left_out for index in indices.values()):
         notes.append(
@@ -130,10 +131,18 @@ def _tar_runs(root: Location, names: Sequence[str]) -> tuple[list[Piece], list[s
     return pieces, notes
 
 
-def is_image(root: Location, name: str) -> bool:
+def images_among(root: Location, names: Sequence[str]) -> list[str]:
+    """Those with an image's extension, and those of the others that start as an image does."""
+    unsure = [name for name in names if not has_image_extension(name)]
+    answers = prefetched(root, _starts_as_image, (root / name for name in unsure))
+    others = {name for name, yes in zip(unsure, answers, strict=True) if not yes}
+    return [name for name in names if name not in others]
+
+
+def _starts_as_image(file: Location) -> bool:
     """One that may not be read counts, so that it is reported."""
     try:
-        return has_image_extension(name) or has_image_signature((root / name).read(32))
+        return has_image_signature(file.read(32))
     except PermissionError:
         return True
     except FileNotFoundError:
@@ -223,6 +232,24 @@ def _cells(file: Location, column: str) -> Iterator[Any]:
         yield from found.column(0).to_pylist() if found.num_columns else [None]
 
 
+def read_pieces(root: Location, pieces: Sequence[Piece], by_path: bool = False) -> Iterator[Iterable[Entry]]:
+    """The entries of each piece in turn. On an object store, small image files are fetched many at a time."""
+
+    def fetch(piece: Piece) -> Iterable[Entry]:
+        if root.scheme and piece.group is None and piece.offset is None:
+            # A large file takes far longer to decode than to ask for, and many of them would fill the memory.
+            with (root / piece.name).open() as file:
+                if file.size() <= MAX_PREFETCHED_BYTES:
+                    return [_file_entry(piece.name, file.read())]
+        return read_piece(root, piece, by_path)
+
+    return prefetched(root, fetch, pieces)
+
+
+def _file_entry(name: str, content: bytes) -> Entry:
+    return Entry(0, name, content, posixpath.basename(posixpath.dirname(name)) or None)
+
+
 def read_piece(root: Location, piece: Piece, by_path: bool = False) -> Iterator[Entry]:
     """A file's id is its path, and its label its folder. A row's id is its `id`, else its path or FILE#ROW.
 
@@ -234,7 +261,7 @@ def read_piece(root: Location, piece: Piece, by_path: bool = False) -> Iterator[
             yield Entry(row, f"{piece.name}/{path}", content, label)
         return
     if piece.group is None:
-        yield Entry(0, piece.name, read_image(file), file.parent.name if "/" in piece.name else None)
+        yield _file_entry(piece.name, read_image(file))
         return
     with open_parquet(file) as reader:
         columns = _columns(file, reader.schema_arrow)

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Self
+from urllib.parse import quote
 
 import pyarrow as pa
 from pyarrow.fs import FileSelector, FileSystem, FileType, LocalFileSystem
@@ -19,6 +20,13 @@ from pipeline.errors import Refused
 MARKERS = frozenset({"_SUCCESS", "_metadata", "_common_metadata", "_temporary", "_delta_log", "__MACOSX", "@eaDir"})
 _ODD_BYTE = re.compile("[\udc80-\udcff]")
 _SCRATCH = ".scorepipe-writing-"
+_URI = re.compile(r"(?P<host>[^:]*://[^/?]*)(?P<path>[^?]*)(?P<options>.*)", re.DOTALL)
+_OPTIONS = re.compile(r"(?:[?&]\w+=[^&#]*)*")
+_LONE_PERCENT = re.compile(r"%(?![0-9A-Fa-f]{2})")
+
+CONCURRENT_REQUESTS = 64
+# pyarrow's S3 client opens as many connections as there are threads in this pool, which starts them only for work.
+pa.set_io_thread_count(max(CONCURRENT_REQUESTS, pa.io_thread_count()))
 
 
 @dataclass(frozen=True)
@@ -35,7 +43,7 @@ class Location:
             return cls(LocalFileSystem(), os.path.abspath(os.path.expanduser(text)))
         scheme = text.partition("://")[0].lower()
         try:
-            filesystem, path = FileSystem.from_uri(text)
+            filesystem, path = FileSystem.from_uri(_encoded(text, key))
         except pa.ArrowException as error:
             raise Refused(
                 f"{key} is a {scheme}:// URI that pyarrow cannot open. Give a path, s3:// or gs://."
@@ -121,6 +129,16 @@ class Location:
         (self.filesystem.delete_file if self.is_file() else self.filesystem.delete_dir)(self.path)
 
 
+def _encoded(uri: str, key: str) -> str:
+    """Users type a path as their store shows it, with any spaces, accents and #. What is percent-encoded stays so."""
+    parts = _URI.fullmatch(uri)
+    if not parts or "#" in parts["host"]:
+        raise Refused(f"{key} is not a URI such as s3://bucket/folder. In a password, write # as %23.")
+    if not _OPTIONS.fullmatch(parts["options"]):
+        raise Refused(f"{key} has a ?, which in a URI starts options such as ?region=eu-west-1. In a name, write %3F.")
+    return parts["host"] + quote(os.fsencode(_LONE_PERCENT.sub("%25", parts["path"])), safe="/%") + parts["options"]
+
+
 @dataclass(frozen=True)
 class Listing:
     """The files of an input, by their sorted paths below `root`."""
@@ -163,6 +181,23 @@ def _broken_links(root: Location) -> list[str]:
     ]
 
 
+def _candidates(root: Location, pattern: str) -> list[str]:
+    """The files below `root` that may match. Folders whose names rule that out are not listed."""
+    start = re.split(r"[*?[]", pattern, maxsplit=1)[0]
+    if not start:
+        return [*files_below(root), *_broken_links(root)]
+    if root.scheme:
+        infos = root.filesystem.get_file_info(FileSelector(root.path))
+        entries = [(info.base_name, info.type == FileType.Directory) for info in infos]
+    else:
+        entries = [(entry.name, entry.is_dir()) for entry in os.scandir(root.path) if entry.name.startswith(start)]
+    names = []
+    for name, is_folder in entries:
+        if name.startswith(start):
+            names += [f"{name}/{each}" for each in _candidates(root / name, "*")] if is_folder else [name]
+    return names
+
+
 def list_input(source: Location, without: Location | None = None, key: str = "input") -> Listing:
     """A file, a folder with all below it, or a pattern such as `data/train-*`. `without` is the job's own output."""
     if source.is_file():
@@ -171,12 +206,12 @@ def list_input(source: Location, without: Location | None = None, key: str = "in
     if not source.exists():
         while glob.has_magic(root.path) and not root.exists():
             root = root.parent
-        if root == source or not root.exists():
+        if root == source or not root.exists() or root.is_file():
             raise Refused(f"{key} {source} does not exist. Check its spelling, and the directory that the job runs in.")
         pattern = source.path.removeprefix(root.path).lstrip("/")
     inside = without is not None and root.holds(without)
     names, others = [], 0
-    for name in [*files_below(root), *_broken_links(root)]:
+    for name in _candidates(root, pattern):
         hidden = any(part.startswith(".") or part in MARKERS for part in name.split("/"))
         ours = inside and without is not None and without.holds(root / name)
         matches = fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, pattern + "/*")

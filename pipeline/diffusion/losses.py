@@ -38,11 +38,20 @@ class ScoreMatching:
 
         `t` is float64 on the CPU. The error is taken on the raw output: near t = 0, D - x0 would cancel in float32.
         """
+        sigma, target, weight = self._regression(x0, t, eps)
+        raw = network(x0 + per_row(sigma) * eps, sigma, label)
+        return weight * (raw.to(x0.dtype) - target).square().mean(dim=(1, 2, 3))
+
+    def untrained(self, x0: Tensor, t: Tensor, eps: Tensor) -> Tensor:
+        """Each row's loss for a network whose output is zero. A target of less than unit variance counts as that."""
+        _, target, weight = self._regression(x0, t, eps)
+        return weight * target.square().mean(dim=(1, 2, 3)).clamp_min(1)
+
+    def _regression(self, x0: Tensor, t: Tensor, eps: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each row's noise level, the target of the network's raw output, and the weight on its squared error."""
         sigma = self.sde.sigma(t)
         skip, out = skip_and_out(self.prediction, sigma, self.data_std)
         weight = self.weight(t) * (out / (sigma * self.sde.gamma(t))) ** 2
         columns = torch.stack([sigma, (1 - skip) / out, -skip * sigma / out, weight]).to(x0.dtype)
         sigma, of_x0, of_eps, weight = columns.to(x0.device, non_blocking=True)
-        target = per_row(of_x0) * x0 + per_row(of_eps) * eps
-        raw = network(x0 + per_row(sigma) * eps, sigma, label)
-        return weight * (raw.to(x0.dtype) - target).square().mean(dim=(1, 2, 3))
+        return sigma, per_row(of_x0) * x0 + per_row(of_eps) * eps, weight

@@ -76,6 +76,9 @@ def _transform(x: Tensor, inverse: bool) -> Tensor:
     if x.is_cpu and x.numel() > 4 * _CACHED_VALUES and not (x.requires_grad and torch.is_grad_enabled()):
         return _in_strips(x, inverse)
     x = _along_last(_along_last(x, inverse).mT, inverse).mT
+    if x.shape[1] == 1:
+        # On CUDA, torch would send this product of inner size 1 to Triton, which needs a C compiler.
+        return x.clone(memory_format=torch.contiguous_format)
     colours = _matrix(x.shape[1], x.dtype, x.device)
     return ((colours if inverse else colours.T) @ x.flatten(2)).reshape(x.shape)
 

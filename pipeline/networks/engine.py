@@ -1,24 +1,27 @@
 """A frozen prior, made as quick as its device allows."""
 
 import math
-from collections import defaultdict
+import warnings
 from collections.abc import Callable
-from time import monotonic
 
 import torch
 from torch import Tensor, nn
 
 from pipeline.networks import winograd
+from pipeline.networks.compilation import COMPILE_AFTER_SECONDS, CompiledWhenBusy
 from pipeline.networks.group_norm import FrozenGroupNorm
 from pipeline.networks.prior import Prior
 
 LEAST_BF16_PARAMETERS = 300_000
 """On a CPU, a smaller network loses as much in casts as it gains."""
-COMPILE_AFTER_SECONDS = 120.0
-"""A guess at what compiling costs. A job that waits that long first never spends most of its time compiling."""
-MOST_COMPILED_SHAPES = 4
 MOST_MEMORY_FOR_SPEED = 0.25
 """The share of the free memory that transformed kernels may take."""
+
+
+def set_up_cuda() -> None:
+    torch.backends.cudnn.benchmark = True
+    # TF32 keeps ten bits, and convolutions use it unasked: operators and fp32 networks need all 23.
+    torch.backends.cudnn.allow_tf32 = False
 
 
 def quickest_type(parameters: int, device: torch.device) -> torch.dtype:
@@ -50,7 +53,11 @@ def kept_bytes(network: nn.Module, x: Tensor) -> int:
 
 
 def tune(
-    prior: Prior, device: torch.device, precision: torch.dtype | None = None, free_bytes: float = math.inf
+    prior: Prior,
+    device: torch.device,
+    precision: torch.dtype | None = None,
+    free_bytes: float = math.inf,
+    notify: Callable[[str], None] = warnings.warn,
 ) -> Prior:
     """In place, and only for running it: its weights may be rounded, so it must not be saved afterwards."""
     prior.place(device, precision or quickest_type(prior.parameter_count(), device))
@@ -66,30 +73,5 @@ def tune(
             for layer in wide:
                 winograd.WinogradConv2d.take_over(layer)
     if device.type == "cuda":
-        prior.network = CompiledWhenBusy(prior.network, COMPILE_AFTER_SECONDS)
+        prior.network = CompiledWhenBusy(prior.network, COMPILE_AFTER_SECONDS, notify)
     return prior
-
-
-class CompiledWhenBusy(nn.Module):
-    """Compiles a network, with CUDA graphs, for each shape of input that has kept it busy for some seconds."""
-
-    def __init__(self, network: nn.Module, seconds: float) -> None:
-        super().__init__()
-        self.network, self._seconds = network, seconds
-        self._compiled: Callable[..., Tensor] = torch.compile(network.forward, mode="reduce-overhead", dynamic=False)
-        self._spent: dict[object, float] = defaultdict(float)
-        self._chosen: set[object] = set()
-        self._last: tuple[object, float] = (None, 0.0)
-
-    def forward(self, noisy: Tensor, sigma: Tensor, label: Tensor | None = None) -> Tensor:
-        # A GPU runs behind the host, so a pass is timed from its call to the next one.
-        (before, then), now = self._last, monotonic()
-        self._spent[before] += now - then
-        self._last = noisy.shape, now
-        if self._spent[noisy.shape] >= self._seconds and len(self._chosen) < MOST_COMPILED_SHAPES:
-            self._chosen.add(noisy.shape)
-        if noisy.shape not in self._chosen:
-            return self.network(noisy, sigma, label)
-        # A missing compiler then costs speed, and no row. A graph's output is overwritten by its next run.
-        with torch._dynamo.config.patch(suppress_errors=True):
-            return self._compiled(noisy, sigma, label).clone()

@@ -22,6 +22,8 @@ def load_prior(source: str | Path) -> Prior:
         return _load_folder(Folder(PHOTO, Path(__file__).with_name("photo")))
     if source.lower().startswith("hf://"):
         return _load_folder(hub_folder(source, (CARD, INDEX, *CONFIGS, *SCHEDULERS)))
+    if source.startswith(("models:", "runs:")):
+        raise Refused(f"model {source} is in MLflow, which this function does not reach. Use pipeline.load_prior.")
     path = Path(os.path.expanduser(source))
     if not os.path.exists(path):
         raise Refused(f"model {source} does not exist. Give a folder, hf://owner/repo or models:/name@alias.")

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -10,7 +11,7 @@ import ray
 
 from pipeline.data.measurements import Layout, Measurement, read_measurements
 from pipeline.data.rows import Stored, find_key, id_key
-from pipeline.data.sources import Piece, read_piece
+from pipeline.data.sources import Piece, read_pieces
 from pipeline.data.storage import Location
 from pipeline.runtime.board import Board
 from pipeline.runtime.resources import Plan
@@ -111,7 +112,7 @@ class Batching:
         return self.batches((Draw(each, pixels) for each in ids), board)
 
     def pictures(self, root: Location, pieces: Sequence[Piece], by_path: bool, board: Board) -> Iterator[list[Picture]]:
-        entries = (entry for piece in pieces for entry in read_piece(root, piece, by_path))
+        entries = chain.from_iterable(read_pieces(root, pieces, by_path))
         rows = (Picture(each.id, each.content, hashlib.sha256(each.content).hexdigest()) for each in entries)
         return self.batches(rows, board)
 
@@ -119,15 +120,21 @@ class Batching:
         self, root: Location, rows: Mapping[Piece, set[tuple[int, int]]], board: Board
     ) -> Iterator[list[Picture]]:
         """By row and checksum. Each is named by its digest, since a training set's ids may repeat."""
-        entries = (
-            each for piece in rows for each in read_piece(root, piece) if (each.row, each.checksum) in rows[piece]
-        )
+        read = zip(rows.values(), read_pieces(root, list(rows)), strict=True)
+        entries = (each for chosen, piece in read for each in piece if (each.row, each.checksum) in chosen)
         digests = ((hashlib.sha256(each.content).hexdigest(), each.content) for each in entries)
         return self.batches((Picture(digest, content, digest) for digest, content in digests), board)
 
 
-def without(done: "ray.ObjectRef[np.ndarray]", reader: Callable[[], Iterable[Sequence[R]]]) -> Iterator[list[R]]:
-    """A reader's batches, less the rows whose sorted id keys are `done`."""
+def without(
+    done: "ray.ObjectRef[np.ndarray]", reader: Callable[[Board], Iterable[Sequence[R]]], board: Board
+) -> Iterator[list[R]]:
+    """A reader's batches, less the rows whose sorted id keys are `done`. They end early if the pool is halted."""
+    if board.halted():
+        return
     keys = ray.get(done)
-    left = ([row for row in rows if not len(keys) or find_key(keys, id_key(row.id)) is None] for rows in reader())
-    return filter(None, left)
+    for rows in reader(board):
+        if left := [row for row in rows if not len(keys) or find_key(keys, id_key(row.id)) is None]:
+            yield left
+            if board.halted():
+                return

@@ -10,7 +10,7 @@ import ray
 
 from pipeline.data.images import decode
 from pipeline.data.pixels import fit, to_bytes, with_channels
-from pipeline.data.sources import ImageSource, Piece, read_piece
+from pipeline.data.sources import ImageSource, Piece, read_piece, read_pieces
 from pipeline.data.storage import Location
 from pipeline.errors import BadRow, Refused
 from pipeline.runtime.board import Board
@@ -44,8 +44,8 @@ def _search(
     norms, best = np.square(flat).sum(axis=1), list[Neighbour]()
 
     def candidates() -> Iterator[tuple[np.ndarray, str, Piece, int]]:
-        for piece in pieces:
-            for entry in read_piece(root, piece):
+        for piece, entries in zip(pieces, read_pieces(root, pieces), strict=True):
+            for entry in entries:
                 try:
                     yield thumbnail(decode(entry.content), queries.shape[1], side).ravel(), entry.id, piece, entry.row
                 except BadRow as error:

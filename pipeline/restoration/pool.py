@@ -1,4 +1,7 @@
-"""The actor pool that every row-by-row job runs on, from the driver's side. It outlasts lost workers and nodes."""
+"""The actor pool that every row-by-row job runs on, from the driver's side. It outlasts lost workers and nodes.
+
+When a lost node returns, the workers finish the batches that they have begun, and a larger pool takes the rest.
+"""
 
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -45,9 +48,13 @@ class Tally:
 class _Watch:
     """What the driver does while it waits for one pool's results."""
 
-    def __init__(self, cluster: Cluster, plan: Plan, meter: Meter, before: int, idle: Callable[[], None]) -> None:
-        self._cluster, self._plan, self._meter, self._before, self._idle = cluster, plan, meter, before, idle
+    def __init__(
+        self, cluster: Cluster, plan: Plan, wanted: Plan, meter: Meter, before: int, idle: Callable[[], None]
+    ) -> None:
+        self._cluster, self._plan, self._wanted = cluster, plan, wanted
+        self._meter, self._before, self._idle = meter, before, idle
         self.board = Board()
+        self.halted = False
         self.skipped: dict[object, int] = {}
         self._progress: dict[str, float] = {}
         self._starting: set[str] = set()
@@ -74,6 +81,9 @@ class _Watch:
         if len(self._starting) > MAX_FAILED_STARTS * self._plan.workers:
             raise Stopped("Workers keep ending while they load the model. They may need more memory: use fewer.")
         self._cluster.check_room(self._plan)
+        if not self.halted and self._cluster.has_grown(self._plan, self._wanted):
+            self.halted = True
+            self.board.halt()
 
 
 def run_pool(
@@ -84,27 +94,29 @@ def run_pool(
     prior: Prior | None,
     cluster: Cluster,
     plan: Plan,
-    plugins: Sequence[str],
     meter: Meter,
 ) -> Tally:
     """Do the work on every batch. `keep` gets each row's result once, and an empty list several times a second."""
     tally, kept, files = Tally(), bytearray(), ray.put(prior and prior.files())
+    wanted, plan = plan, cluster.replan(plan, lambda: keep([]))
     with meter:
         while True:
-            watch = _Watch(cluster, plan, meter, tally.new, lambda: keep([]))
+            watch = _Watch(cluster, plan, wanted, meter, tally.new, lambda: keep([]))
             done = ray.put(np.sort(np.frombuffer(bytes(kept), f"S{ID_BYTES}")))
-            pool = Pool(plan, ray.put(partial(Worker, work, files, plan, plugins, watch.board)))
-            left = [partial(without, done, partial(reader, watch.board)) for reader in readers]
+            pool = Pool(plan, ray.put(partial(Worker, work, files, plan, cluster.requirements, watch.board)))
+            left = [partial(without, done, reader, watch.board) for reader in readers]
             try:
                 with closing(stream_values(left, plan.workers, watch.board, pool, watch)) as batches:
-                    for worker, seconds, results in batches:
+                    for worker, seconds, results in (batch for batch in batches if batch[2]):
                         tally.seconds += seconds
                         tally.rows_by_worker[worker] = tally.rows_by_worker.get(worker, 0) + len(results)
                         kept += b"".join(id_key(cells["id"]) for cells in results)
                         keep(results)
             except Shrunk:
-                plan = cluster.replan(plan, lambda: keep([]))
+                pass
             else:
-                watch.read_board()
-                tally.skipped = sum(watch.skipped.values())
-                return tally
+                if not watch.halted:
+                    watch.read_board()
+                    tally.skipped = sum(watch.skipped.values())
+                    return tally
+            plan = cluster.replan(wanted, lambda: keep([]), plan)

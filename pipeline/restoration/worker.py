@@ -18,6 +18,7 @@ from pipeline.restoration.room import Room, is_out_of_memory
 from pipeline.runtime.board import POLL_SECONDS, Board
 from pipeline.runtime.devices import TYPES, free_bytes, reuse_freed_memory, set_up_torch
 from pipeline.runtime.plugins import import_plugins
+from pipeline.runtime.requirements import NodeRequirements
 from pipeline.runtime.resources import Plan
 
 MAX_DEATHS = 2
@@ -52,22 +53,27 @@ class Work(Protocol):
 
 
 class Worker:
-    def __init__(self, work: Work, files: ray.ObjectRef, plan: Plan, plugins: Sequence[str], board: Board) -> None:
+    def __init__(
+        self, work: Work, files: ray.ObjectRef, plan: Plan, requirements: NodeRequirements, board: Board
+    ) -> None:
         self._work, self._board, self._name = work, board, uuid.uuid4().hex
         board.post(Starting(self._name), wait=True)
-        import_plugins(plugins)
+        requirements.check()
+        import_plugins(requirements.plugins)
         reuse_freed_memory()
         self._device, precision, content = set_up_torch(plan), TYPES.get(plan.precision), ray.get(files)
         free = free_bytes(self._device, plan)
-        self._prior: Any = content and tune(Prior.from_files(content, "model"), self._device, precision, free)
+        self._prior: Any = content and tune(
+            Prior.from_files(content, "model"), self._device, precision, free, notify=board.notify
+        )
         self._room = Room(self._prior, self._device, free_bytes(self._device, plan))
         self._done, self._posted = 0, 0.0
         board.post(Progress(self._name, 0), wait=True)
 
     def __call__(self, rows: Sequence[Any]) -> tuple[str, float, list[Cells]]:
-        """This worker's name, the seconds that it took, and the results."""
+        """This worker's name, the seconds that it took, and the results. A halted pool leaves its rows to the next."""
         started = time.perf_counter()
-        results = self._in_parts(rows)
+        results = [] if self._board.halted() else self._in_parts(rows)
         self._board.post(Progress(self._name, self._done))
         return self._name, time.perf_counter() - started, results
 
@@ -99,7 +105,7 @@ class Worker:
                     self._end_if_broken()
                     if len(rows) == 1:
                         kind = "" if isinstance(error, BadRow) else f"{type(error).__name__}: "
-                        return [self._work.failed(rows[0], f"{kind}{error!s:.1000}")]
+                        return [self._work.failed(rows[0], f"{kind}{error!s:.4000}")]
                     if is_out_of_memory(error):
                         self._room.ran_out(rows)
                         return []

@@ -6,6 +6,7 @@ import sys
 # Ray and MLflow read these when they are imported. Whatever the user has set wins.
 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
 os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.5")
+os.environ.setdefault("RAY_TRAIN_PREEMPTION_POLL_INTERVAL_S", "1")
 # A wait for a busy cluster is no failure.
 os.environ.setdefault("RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S", "1000000")
 os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")

@@ -4,16 +4,22 @@ import pickle
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from pipeline.runtime.console import say
 
 POLL_SECONDS = 0.3
 
 
 def on_this_node() -> NodeAffinitySchedulingStrategy:
     return NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+
+
+class _Notice(NamedTuple):
+    text: str
 
 
 class _State:
@@ -49,6 +55,7 @@ class Board:
 
     def __init__(self) -> None:
         self._state = ray.remote(num_cpus=0, scheduling_strategy=on_this_node())(_State).remote()
+        self._said: set[_Notice] = set()
 
     def post(self, event: object, wait: bool = False) -> None:
         """Wait for an event that must arrive even if this process ends next."""
@@ -57,11 +64,21 @@ class Board:
         if wait:
             ray.get(posted)
 
+    def notify(self, text: str) -> None:
+        """Have the driver tell the user this, once, however many workers say it."""
+        self.post(_Notice(text), wait=True)
+
     def take(self) -> list[Any]:
-        return [pickle.loads(event) for event in ray.get(self._state.take.remote())]
+        """The events since the last call. Notices are printed instead."""
+        events = [pickle.loads(event) for event in ray.get(self._state.take.remote())]
+        for event in events:
+            if isinstance(event, _Notice) and event not in self._said:
+                self._said.add(event)
+                say(event.text)
+        return [event for event in events if not isinstance(event, _Notice)]
 
     def halt(self) -> None:
-        """Ask the workers to save and stop."""
+        """Ask the workers to finish or save what they have begun, and to stop."""
         self._state.halted.remote(True)
 
     def halted(self) -> bool:

@@ -6,21 +6,20 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
 from urllib.parse import urlsplit
 
-import psutil
+import joblib
 import ray
 import torch
-from ray._private.state import state
-from ray._private.utils import get_num_cpus
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from pipeline.data.lease import Lease, leased
 from pipeline.data.storage import Location
 from pipeline.errors import Refused, Stopped
-from pipeline.runtime.conductor import prepare_conductor
+from pipeline.runtime.conductor import own_errors, prepare_conductor
 from pipeline.runtime.console import duration, native_messages_hidden, say
-from pipeline.runtime.places import first_unseen
+from pipeline.runtime.ray_compat import kill_local_ray_at_shutdown, node_warnings
+from pipeline.runtime.requirements import NodeRequirements
 from pipeline.runtime.resources import Node, Plan
 from pipeline.runtime.signals import sheltered_from_sigterm
 
@@ -33,9 +32,8 @@ class Shrunk(Exception):
 
 
 def _local_node() -> Node:
-    # Ray's own count honours a container's CPU quota, but not the cores that taskset or Slurm allow.
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else get_num_cpus()
-    return Node("", "localhost", max(1, int(min(allowed, get_num_cpus()))), torch.cuda.device_count())
+    # joblib's count honours a container's CPU quota, and the cores that taskset or Slurm allow.
+    return Node("", "localhost", joblib.cpu_count(), torch.cuda.device_count())
 
 
 def _check_address(address: str) -> None:
@@ -66,7 +64,9 @@ class Cluster:
                 self._init(address=address)
             except (ConnectionError, ray.exceptions.AuthenticationError) as error:
                 raise Refused(f"RAY_ADDRESS is {address}, but Ray cannot be joined there: {error}") from error
-        self.nodes = [_local_node()] if not ray.is_initialized() else _nodes()
+        self.nodes = [_local_node()] if not ray.is_initialized() else live_nodes()
+        self.requirements = NodeRequirements()
+        """Each worker checks these before it works, since its node may have joined after the job began."""
         self._looked = time.monotonic()
 
     def _init(self, **options: object) -> None:
@@ -79,52 +79,56 @@ class Cluster:
         if not ray.is_initialized():
             (node,) = self.nodes
             self._init(address="local", num_cpus=node.cpus, num_gpus=node.gpus, include_dashboard=False)
-            _kill_at_shutdown(ray._private.worker._global_node)
+            kill_local_ray_at_shutdown()
         prepare_conductor()
-        if len(self.nodes) == 1:
-            return
-        markers = {key: _nearest(folder) / f".scorepipe-{uuid.uuid4().hex}" for key, folder in outputs.items()}
-        with ExitStack() as cleanup:
-            for marker in markers.values():
-                marker.write(b"")
-                cleanup.callback(marker.remove)
-            probe = ray.remote(num_cpus=0)(first_unseen)
-            places = [NodeAffinitySchedulingStrategy(node.id, soft=False) for node in self.nodes]
-            asked = [probe.options(scheduling_strategy=at).remote({**inputs, **markers}, plugins) for at in places]
-            for node, answer in zip(self.nodes, asked, strict=True):
-                try:
-                    unseen = ray.get(answer)
-                except (ray.exceptions.TaskUnschedulableError, ray.exceptions.NodeDiedError):
-                    # The node is gone, and the job goes on without it.
-                    continue
-                if unseen in plugins:
-                    raise Refused(
-                        f'plugins: the node {node.address} has no module "{unseen}". Ship it with --working-dir.'
-                    )
-                if unseen:
-                    raise Refused(
-                        f"{unseen} is at {inputs.get(unseen) or outputs[unseen]}, "
-                        f"which the node {node.address} does not see. "
-                        "Use storage that all nodes share, or a URI such as s3://bucket/folder."
-                    )
+        self.requirements = requirements = NodeRequirements(inputs, plugins=tuple(plugins))
+        if len(self.nodes) > 1:
+            with ExitStack() as cleanup:
+                for key, folder in outputs.items():
+                    requirements = requirements.with_output(key, folder, cleanup.enter_context(marker_near(folder)))
+                _check_on_every_node(requirements)
+
+    @contextmanager
+    def leased(self, key: str, folder: Location, what: str) -> Iterator[Lease]:
+        """Take the lease on the folder that `key` names. Meanwhile, each worker must see that lease before it works."""
+        before = self.requirements
+        with leased(folder, what, say) as lease:
+            self.requirements = before.with_output(key, folder, lease.claim)
+            try:
+                yield lease
+            except Refused:
+                # A worker also misses the lease if another job has taken it over.
+                lease.check()
+                raise
+            finally:
+                self.requirements = before
+
+    def check_inputs_again(self) -> None:
+        """After a reader has missed a file: refuse the job if that is because its node does not see the input."""
+        if ray.is_initialized() and all(each.exists() for each in self.requirements.inputs.values()):
+            _check_on_every_node(NodeRequirements(self.requirements.inputs))
 
     def check_room(self, plan: Plan) -> None:
         """Raise `Shrunk` if the plan no longer fits. This may be called often."""
         if time.monotonic() - self._looked > LOOK_SECONDS:
-            self._looked, self.nodes = time.monotonic(), _nodes()
+            self._looked, self.nodes = time.monotonic(), live_nodes()
             if not plan.fits(self.nodes):
                 raise Shrunk
 
-    def replan(self, plan: Plan, tick: Callable[[], None]) -> Plan:
-        """The plan if it still fits, else one for the nodes that are left. With none left, wait for one."""
-        began, said = time.monotonic(), False
+    def has_grown(self, plan: Plan, wanted: Plan) -> bool:
+        """Whether the nodes that `check_room` saw last hold more of the wanted plan than `plan` uses."""
+        possible = wanted.within(self.nodes)
+        return possible is not None and possible.size > plan.size
+
+    def replan(self, wanted: Plan, tick: Callable[[], None], current: Plan | None = None) -> Plan:
+        """As much of the wanted plan as the nodes hold now. With no room for any worker, wait for a node."""
+        began, said, current = time.monotonic(), False, current or wanted
         while time.monotonic() - began < WAIT_FOR_NODES_SECONDS:
-            self.nodes = _nodes()
-            if plan.fits(self.nodes):
+            self.nodes = live_nodes()
+            if plan := wanted.within(self.nodes):
+                if plan != current:
+                    say(f"A node is {'back' if plan.size > current.size else 'gone'}. Going on with {plan}.")
                 return plan
-            if smaller := plan.on_fewer(self.nodes):
-                say(f"A node is gone. Going on with {smaller}.")
-                return smaller
             if not said:
                 say(f"No node can hold a worker. Waiting up to {duration(WAIT_FOR_NODES_SECONDS)} for one.")
             said = True
@@ -135,41 +139,40 @@ class Cluster:
 
 @contextmanager
 def connect(verbose: bool) -> Iterator[Cluster]:
-    with ExitStack() as cleanup:
-        # Ray prints its nodes' warnings whatever `log_to_driver` says.
-        cleanup.callback(setattr, ray._private.worker, "_worker_logs_enabled", ray._private.worker._worker_logs_enabled)
-        ray._private.worker._worker_logs_enabled = verbose
-        yield Cluster(verbose, cleanup)
+    with node_warnings(shown=verbose), ExitStack() as cleanup:
+        cluster = Cluster(verbose, cleanup)
+        try:
+            yield cluster
+        except FileNotFoundError:
+            cluster.check_inputs_again()
+            raise
 
 
-def _nodes() -> list[Node]:
+def live_nodes() -> list[Node]:
     alive = [(node["NodeID"], node["NodeManagerAddress"], node["Resources"]) for node in ray.nodes() if node["Alive"]]
     return [Node(id_, address, int(has.get("CPU", 0)), int(has.get("GPU", 0))) for id_, address, has in alive]
 
 
-def this_node_is_leaving() -> bool:
-    """Ray drains a node that has had SIGTERM, or notice that its machine will be taken away."""
-    return ray.get_runtime_context().get_node_id() in state.get_draining_nodes()
+def on_node(node: Node) -> NodeAffinitySchedulingStrategy:
+    return NodeAffinitySchedulingStrategy(node.id, soft=False)
 
 
-def _nearest(folder: Location) -> Location:
+def _check_on_every_node(requirements: NodeRequirements) -> None:
+    check = ray.remote(num_cpus=0)(NodeRequirements.check)
+    for answer in [check.options(scheduling_strategy=on_node(node)).remote(requirements) for node in live_nodes()]:
+        # If the node is gone, the job goes on without it.
+        with own_errors(), suppress(ray.exceptions.TaskUnschedulableError, ray.exceptions.NodeDiedError):
+            ray.get(answer)
+
+
+@contextmanager
+def marker_near(folder: Location) -> Iterator[Location]:
+    """An empty file with a new name, in this folder or in the nearest one above it that exists."""
     while not (folder.scheme or folder.exists()):
         folder = folder.parent
-    return folder
-
-
-def _kill_at_shutdown(local: Any) -> None:
-    """A local Ray's processes block SIGTERM. `ray.shutdown` would give each a second, and leave the raylet's agents."""
-    kill = local.kill_all_processes
-
-    def kill_with_children(**options: Any) -> None:
-        children = []
-        for started in (each for group in local.all_processes.values() for each in group):
-            with suppress(psutil.NoSuchProcess):
-                children += psutil.Process(started.process.pid).children(recursive=True)
-        kill(**options | {"allow_graceful": False})
-        for child in children:
-            with suppress(psutil.NoSuchProcess):
-                child.kill()
-
-    local.kill_all_processes = kill_with_children
+    marker = folder / f".scorepipe-{uuid.uuid4().hex}"
+    marker.write(b"")
+    try:
+        yield marker
+    finally:
+        marker.discard()

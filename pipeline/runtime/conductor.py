@@ -5,6 +5,7 @@ that it started, so the driver stays free to store results, to answer signals, a
 """
 
 import importlib
+import re
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
@@ -16,6 +17,9 @@ from ray.exceptions import RayError, RayTaskError
 from pipeline.errors import Refused, Stopped
 from pipeline.runtime.board import POLL_SECONDS, on_this_node
 
+_STACK_FRAMES = re.compile(
+    r'^Traceback \(most recent call last\):\n|^  File ".*\n(?:    .*\n)*|\x1b\[[\d;]*m', re.MULTILINE
+)
 _idle: dict[str, list[Any]] = defaultdict(list)
 """By connection to Ray. Their imports take seconds, so they serve one piece of work after another."""
 
@@ -69,7 +73,18 @@ def conducted(produce: Callable[[], Iterator[Any]], tick: Callable[[], None]) ->
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
         yield error
-        error = getattr(error, "cause", None) or error.__cause__
+        error = getattr(error, "cause", None) or getattr(error, "controller_failure", None) or error.__cause__
+
+
+def whole_message(error: BaseException) -> str:
+    """An error's type and every line of its text, without the stack frames that Ray writes into that text.
+
+    CUDA, NCCL and Ray itself give the cause of a fault after the first line.
+    """
+    while inner := getattr(error, "cause", None) or getattr(error, "controller_failure", None):
+        error = inner
+    text = _STACK_FRAMES.sub("", str(error)).strip()
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 
 def own_error(error: BaseException) -> BaseException | None:
@@ -88,6 +103,6 @@ def own_errors() -> Iterator[None]:
             raise own from None
         *_, last = _chain(error)
         if isinstance(last, RayError) and not isinstance(last, RayTaskError):
-            cause = str(last).strip().partition("\n")[0]
-            raise Stopped(f"Ray lost a process or a node ({cause:.300}). Run the job again to go on.") from error
+            lost = "Ray lost a process or a node. Run the job again to go on."
+            raise Stopped(f"{lost} Ray says:\n{whole_message(last)}") from error
         raise

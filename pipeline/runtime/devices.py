@@ -8,20 +8,37 @@ import psutil
 import ray
 import torch
 
+from pipeline.errors import Refused
+from pipeline.networks.engine import set_up_cuda
 from pipeline.runtime.resources import Plan
 
 TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 
 
-def set_up_torch(plan: Plan) -> torch.device:
+def set_up_torch(plan: Plan, index: int = 0) -> torch.device:
+    """The device of this worker, once it has shown that it computes. `index` counts the GPUs that the worker sees."""
     torch.set_num_threads(plan.threads)
     if not plan.gpu:
         return torch.device("cpu")
-    torch.backends.cudnn.benchmark = True
-    # TF32 keeps ten bits, and convolutions use it unasked: operators and fp32 networks need all 23.
-    torch.backends.cudnn.allow_tf32 = False
-    return torch.device("cuda", torch.cuda.current_device())
+    try:
+        return claim_gpu(index)
+    except (AssertionError, RuntimeError) as error:  # The first is how torch says that it was built without CUDA.
+        raise Refused(
+            f"Ray counts a GPU on the node {ray.util.get_node_ip_address()}, but torch {torch.__version__} cannot use "
+            f"CUDA there: {str(error).strip().rstrip('.')}. "
+            "Run `scorepipe doctor` to find the remedy, or set device=cpu."
+        ) from error
+
+
+def claim_gpu(index: int) -> torch.device:
+    """Raises torch's own error if the GPU does not work."""
+    torch.cuda.init()
+    torch.cuda.set_device(device := torch.device("cuda", index))
+    # A GPU that is too old for this build of torch fails only when a kernel runs.
+    torch.ones(1, device=device).add(1).item()
+    set_up_cuda()
+    return device
 
 
 def reuse_freed_memory() -> None:

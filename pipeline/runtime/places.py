@@ -1,8 +1,6 @@
 """Where a job may keep what it makes."""
 
-import importlib.util
 import os
-from collections.abc import Mapping, Sequence
 
 from pipeline.data.storage import Location
 from pipeline.errors import Refused
@@ -51,10 +49,3 @@ def home(instead: str) -> Location:
             f"SCOREPIPE_HOME is {_home()}, in a submitted job's working directory, which Ray deletes. {instead}."
         )
     return durable(_home(), "SCOREPIPE_HOME")
-
-
-def first_unseen(locations: Mapping[str, Location], plugins: Sequence[str]) -> str | None:
-    """Run on each node: the key of a path, or the name of a plugin, that is not there."""
-    missing = [key for key, location in locations.items() if not location.exists()]
-    missing += [name for name in plugins if importlib.util.find_spec(name.partition(".")[0]) is None]
-    return missing[0] if missing else None

@@ -5,6 +5,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from mlflow.models import ModelSignature
+from mlflow.types import ColSpec, Schema, TensorSpec
+from mlflow.types.schema import AnyType, Array
 
 from pipeline.diffusion.denoiser import to_model_range, to_unit_range
 from pipeline.diffusion.guidance import clipped, labelled
@@ -13,6 +16,27 @@ from pipeline.diffusion.samplers import DPMSolver
 from pipeline.errors import Refused
 from pipeline.networks.loading import load_prior
 from pipeline.networks.prior import Prior
+
+SIGNATURE = ModelSignature(
+    # Each input is optional and loosely typed, since there are two kinds of call, and sigma may be one number or many.
+    inputs=Schema(
+        [
+            ColSpec(Array(AnyType()), "noisy", required=False),
+            *(ColSpec(AnyType(), name, required=False) for name in ("sigma", "id", "label")),
+        ]
+    ),
+    outputs=Schema([TensorSpec(np.dtype(np.float32), (-1, -1, -1, -1))]),
+)
+
+
+def _columns(model_input: Any) -> Mapping[str, Any]:
+    """Under a signature, MLflow turns a dictionary into a data frame of one row, whose cells hold the whole batch."""
+    columns = dict(model_input.items()) if hasattr(model_input, "items") else {}
+    if hasattr(model_input, "iloc") and len(model_input) == 1:
+        cells = {name: column.iloc[0] for name, column in columns.items()}
+        if np.ndim(cells.get("noisy", 0)) == 4 or np.ndim(cells.get("id", 0)) == 1:
+            return cells
+    return columns
 
 
 class _Predictor:
@@ -25,7 +49,8 @@ class _Predictor:
     @torch.no_grad()
     def predict(self, model_input: Mapping[str, Any], params: Mapping[str, Any] | None = None) -> np.ndarray:
         """Images (N, C, H, W) on [0, 1]: `noisy` ones denoised at the level `sigma`, or a sample for each `id`."""
-        keys = set(model_input.keys()) if hasattr(model_input, "keys") else set()
+        model_input = _columns(model_input)
+        keys = set(model_input)
         if keys >= {"noisy", "sigma"}:
             return self._denoise(
                 np.array(list(model_input["noisy"]), np.float32), np.array(model_input["sigma"], np.float32)

@@ -15,6 +15,8 @@ from pipeline.errors import Refused
 from pipeline.networks.folder import check_file_size
 from pipeline.networks.loading import load_prior
 from pipeline.networks.prior import CARD, WEIGHTS, Prior, read_card
+from pipeline.runtime.pyfunc import SIGNATURE
+from pipeline.runtime.source import own_requirement
 from pipeline.runtime.tracking import Run, Tracking, artifact_faults, may_be_missing, without_secrets
 from pipeline.runtime.versions import CHAMPION
 
@@ -71,7 +73,7 @@ def _find_version(tracking: Tracking, model: str) -> tuple[str, str, str]:
     parts = _REGISTERED.fullmatch(model)
     if not parts:
         raise Refused(f"model is {model}. Write models:/NAME@ALIAS, such as @{CHAMPION}, or models:/NAME/VERSION.")
-    if tracking.empty:
+    if tracking.has_no_models:
         raise Refused(
             f"model {model} is unknown: there is no MLflow at {tracking}. Train it, or set MLFLOW_TRACKING_URI."
         )
@@ -96,7 +98,7 @@ def _find_checkpoint(tracking: Tracking, model: str) -> tuple[str, str]:
     parts = _LOGGED.fullmatch(model)
     if not parts:
         raise Refused(f"model is {model}. Write runs:/RUN/step-N, with a training run's id or name.")
-    if not tracking.empty:
+    if not tracking.has_no_runs:
         with tracking.reaching() as client, artifact_faults():
             experiments = [each.experiment_id for each in client.search_experiments()]
             for attribute in ("run_id", "run_name"):
@@ -121,7 +123,7 @@ def _from_mlflow(tracking: Tracking, model: str) -> tuple[str, Prior]:
         name, number, source = _find_version(tracking, model)
         uri = f"models:/{name}/{number}"
     with tracking.reaching(), artifact_faults(), tempfile.TemporaryDirectory() as scratch:
-        repository = get_artifact_repository(source, tracking_uri=tracking.uri, registry_uri=tracking.uri)
+        repository = get_artifact_repository(source, tracking_uri=tracking.uri, registry_uri=tracking.registry_uri)
         present = {Path(each.path).name: each.file_size for each in repository.list_artifacts("")}
         for needed in {CARD, WEIGHTS} - present.keys():
             raise Refused(f"model {uri} is not a whole prior: {without_secrets(source)} has no {needed}. Use another.")
@@ -134,8 +136,9 @@ def _from_mlflow(tracking: Tracking, model: str) -> tuple[str, Prior]:
 def log_prior(run: Run, folder: str, files: Mapping[str, bytes]) -> None:
     """A prior's own files, and beside them what `mlflow.pyfunc` needs. MLmodel comes last, and marks it as whole."""
     foreign = read_card(files[CARD], CARD).network.kind == "diffusers"
-    libraries = ("torch", "safetensors", "pydantic", *(["diffusers"] if foreign else []))
-    model = Model(run_id=run.id, artifact_path=folder)
+    libraries = ("mlflow", "torch", "safetensors", "pydantic", *(["diffusers"] if foreign else []))
+    model = Model(run_id=run.id, artifact_path=folder, signature=SIGNATURE)
     add_to_model(model, loader_module="pipeline.runtime.pyfunc")
-    requirements = "".join(f"{name}=={version(name).partition('+')[0]}\n" for name in libraries)
+    pinned = [own_requirement(), *(f"{name}=={version(name).partition('+')[0]}" for name in libraries)]
+    requirements = "".join(f"{line}\n" for line in pinned)
     run.log_files({**files, "requirements.txt": requirements.encode(), MLMODEL: model.to_yaml().encode()}, folder)

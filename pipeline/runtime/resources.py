@@ -41,6 +41,11 @@ class Plan:
     def cores(self) -> int:
         return self.workers * self.threads
 
+    @property
+    def size(self) -> tuple[int, int]:
+        """To compare plans by. On GPUs the workers count first, and on CPUs the cores."""
+        return (self.workers, self.cores) if self.gpu else (self.cores, self.workers)
+
     def exact(self) -> "Plan":
         """For results that rounding would spoil, or that are compared between machines: fp32, unless told otherwise."""
         return replace(self, precision="fp32") if self.precision == "auto" else self
@@ -48,8 +53,10 @@ class Plan:
     def fits(self, nodes: Sequence[Node]) -> bool:
         return self.autoscale or _room(nodes, self.threads, self.gpu) >= self.workers
 
-    def on_fewer(self, nodes: Sequence[Node]) -> "Plan | None":
-        """As many of these workers as the nodes can hold, if any."""
+    def within(self, nodes: Sequence[Node]) -> "Plan | None":
+        """This plan if it fits, else as many of its workers as the nodes can hold, if any."""
+        if self.fits(nodes):
+            return self
         workers = min(self.workers, _room(nodes, 1, self.gpu))
         return (
             plan_resources(nodes, workers, "cuda" if self.gpu else "cpu", self.precision, workers) if workers else None

@@ -1,7 +1,6 @@
 """Ray Data datasets made from our own readers."""
 
 import pickle
-import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
@@ -10,16 +9,15 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import ray
 from ray.data import ActorPoolStrategy, DataContext, Dataset, Datasource, ReadTask, TaskPoolStrategy
-from ray.data._internal.execution.execution_callback import ExecutionCallback
 from ray.data.block import BlockMetadata
 
 from pipeline.errors import Stopped
 from pipeline.runtime.board import Board
-from pipeline.runtime.conductor import conducted
+from pipeline.runtime.conductor import conducted, own_error, whole_message
+from pipeline.runtime.ray_compat import FrugalExecution
 from pipeline.runtime.resources import READER_CPUS, Plan
 
 MAX_READER_DEATHS = 3
-_SHORTEST_REST, _LONGEST_REST, _RESTED_SHARE = 0.1, 0.5, 0.1
 
 
 class _Readers(Datasource):
@@ -35,26 +33,6 @@ class _Readers(Datasource):
         return [ReadTask(reader, unknown) for reader in self._readers]
 
 
-class _Resting(ExecutionCallback):
-    """Ray Data's scheduler waits only for tasks that are at work. When it is ahead of training, it spins a core.
-
-    While nothing changes, its steps come ever more slowly, since they take the workers' cores.
-    """
-
-    _counts: object = None
-    _ended = _changed = 0.0
-
-    def on_execution_step(self, executor: Any) -> None:
-        metrics = (operator.metrics for operator in executor._topology)
-        counts = [(each.num_tasks_submitted, each.num_tasks_finished, each.num_outputs_taken) for each in metrics]
-        if counts == self._counts:
-            rest = min(_LONGEST_REST, max(_SHORTEST_REST, _RESTED_SHARE * (self._ended - self._changed)))
-            time.sleep(max(0, self._ended + rest - time.monotonic()))
-        else:
-            self._changed = time.monotonic()
-        self._counts, self._ended = counts, time.monotonic()
-
-
 def stream(readers: Sequence[Callable[[], Iterable[pa.Table]]], at_once: int) -> Dataset:
     """A lazy dataset with one task for each reader. Each that runs `at_once` costs a process, and its imports."""
     dataset = ray.data.read_datasource(
@@ -66,9 +44,11 @@ def stream(readers: Sequence[Callable[[], Iterable[pa.Table]]], at_once: int) ->
     context: DataContext = dataset.context
     context.enable_progress_bars = False
     context.print_on_execution_start = False
+    # Otherwise a worker's error arrives as "UDF failed to process a data block", and nothing more.
+    context.raise_original_map_exception = True
     # One slow row, or a wait for a busy cluster, is no fault.
     context.execution_no_progress_timeout_s = -1
-    context.custom_execution_callback_classes = [_Resting]
+    context.custom_execution_callback_classes = [FrugalExecution]
     return dataset
 
 
@@ -93,10 +73,17 @@ def _packed(reader: Callable[[], Iterable[object]], number: int, board: Board) -
 
 class _Actor:
     def __init__(self, pool: Pool) -> None:
-        self._work = ray.get(pool.make)()
+        self._fault: BaseException | None = None
+        try:
+            self._work = ray.get(pool.make)()
+        except Exception as error:
+            # Raised from here, it would reach the driver as a dead actor, without its type.
+            self._fault = own_error(error) or Stopped(f"A worker cannot start. {whole_message(error)}")
 
     def __call__(self, block: pa.Table) -> pa.Table:
-        return pa.concat_tables(_pack(self._work(pickle.loads(value.as_buffer()))) for value in block["value"])
+        if self._fault:
+            raise self._fault
+        return _pack(self._work(pickle.loads(block["value"][0].as_buffer())))
 
 
 def _produce(
@@ -112,7 +99,8 @@ def _produce(
         dataset = dataset.map_batches(
             _Actor,
             fn_constructor_kwargs={"pool": pool},
-            batch_size=None,
+            # Each row is a whole batch of ours. With GPUs, Ray Data insists on a number.
+            batch_size=1,
             batch_format="pyarrow",
             compute=ActorPoolStrategy(size=plan.workers, max_tasks_in_flight_per_actor=2),
             num_cpus=plan.cpus,

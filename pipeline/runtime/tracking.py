@@ -7,16 +7,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
-from urllib.parse import urlsplit
 
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param
 from mlflow.exceptions import MlflowException
+from sqlalchemy.exc import SQLAlchemyError
 
 from pipeline.errors import Refused, Stopped
 from pipeline.runtime.console import without_credentials
-from pipeline.runtime.places import durable, has_home, home
+from pipeline.runtime.database import default_tracking_uri, local_database
+from pipeline.runtime.places import has_home
+from pipeline.runtime.source import source_commit
 from pipeline.settings import flatten
+from pipeline.version import __version__
 
 EXPERIMENT = "scorepipe"
 MAX_PARAM_CHARACTERS = 6000
@@ -47,36 +50,32 @@ class Tracking:
     """The MLflow at MLFLOW_TRACKING_URI, else SQLite under SCOREPIPE_HOME. Nothing is made before `client` is used."""
 
     def __init__(self) -> None:
-        self.uri = os.environ.get("MLFLOW_TRACKING_URI", "")
+        self.uri = os.environ.get("MLFLOW_TRACKING_URI") or default_tracking_uri()
+        self.registry_uri = os.environ.get("MLFLOW_REGISTRY_URI") or None
+        """None leaves it to MLflow: the tracking store itself, or on Databricks, Unity Catalog."""
         self._client: MlflowClient | None = None
-        self._database: Path | None = None
-        if not self.uri:
-            folder = home("Set MLFLOW_TRACKING_URI to an MLflow server")
-            if folder.scheme:
-                raise Refused(f"SCOREPIPE_HOME is {folder}, where SQLite cannot live. Set MLFLOW_TRACKING_URI as well.")
-            self.uri = f"sqlite:///{folder}/mlflow.db"
-        if self.uri.startswith("sqlite:///"):
-            self._database = Path(self.uri.removeprefix("sqlite:///").partition("?")[0]).absolute()
-            durable(str(self._database.parent), "the folder of MLFLOW_TRACKING_URI")
-        elif urlsplit(self.uri).scheme in ("", "file"):
-            raise Refused(
-                f"MLFLOW_TRACKING_URI is {self.uri}, a folder, which has no registry. Use http://… or sqlite:///…."
-            )
+        self._database = local_database(self.uri, "MLFLOW_TRACKING_URI")
+        self._registry_database = (
+            local_database(self.registry_uri, "MLFLOW_REGISTRY_URI") if self.registry_uri else self._database
+        )
 
     def __str__(self) -> str:
-        return without_secrets(self.uri)
+        apart = self.registry_uri not in (None, self.uri)
+        return without_secrets(self.uri) + (f" (registry: {without_secrets(str(self.registry_uri))})" if apart else "")
 
     @property
-    def empty(self) -> bool:
-        """Whether this is a database that does not exist yet."""
+    def has_no_runs(self) -> bool:
+        """Whether runs are kept in a database that does not exist yet."""
         return self._database is not None and not self._database.exists()
+
+    @property
+    def has_no_models(self) -> bool:
+        return self._registry_database is not None and not self._registry_database.exists()
 
     @property
     def client(self) -> MlflowClient:
         if self._client is None:
-            if self._database:
-                self._database.parent.mkdir(parents=True, exist_ok=True)
-            self._client = MlflowClient(self.uri, self.uri)
+            self._client = MlflowClient(self.uri, self.registry_uri)
         return self._client
 
     @contextmanager
@@ -84,15 +83,22 @@ class Tracking:
         """MLflow's faults as one message."""
         try:
             yield self.client
-        except MlflowException as error:
-            cause = without_credentials(error.message.replace(self.uri, str(self))).partition("\n")[0]
-            raise Stopped(f"MLflow at {self} failed: {cause:.300}. Run the job again once it answers.") from error
+        except (MlflowException, SQLAlchemyError) as error:
+            cause = str(error)
+            for uri in filter(None, (self.uri, self.registry_uri)):
+                cause = cause.replace(uri, without_secrets(uri))
+            cause = " ".join(without_credentials(cause).split())
+            # MLflow's own errors repeat the URI, with any password in it, so they stay out of tracebacks.
+            raise Stopped(f"MLflow at {self} failed: {cause:.500}. Run the job again once it answers.") from None
 
-    def check(self) -> None:
-        """Find out before the work, not after it, whether a server answers."""
-        if self._database is None:
+    def check(self, local_too: bool = False) -> None:
+        """Find out before the work, not after it, whether a server answers, or also whether a database opens."""
+        if self._database is None or (local_too and not self.has_no_runs):
             with self.reaching() as client:
-                client.get_experiment_by_name(EXPERIMENT)
+                client.get_experiment_by_name(os.environ.get("MLFLOW_EXPERIMENT_NAME") or EXPERIMENT)
+        if self._registry_database is None and self.registry_uri:
+            with self.reaching() as client:
+                client.search_registered_models(max_results=1)
 
     def _experiment(self) -> str:
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or EXPERIMENT
@@ -113,7 +119,9 @@ class Tracking:
             if info and info.lifecycle_stage == "active":
                 client.update_run(info.run_id, "RUNNING")
             else:
-                info = client.create_run(self._experiment(), tags={"scorepipe.job": job}, run_name=name).info
+                tags = {"scorepipe.job": job, "scorepipe.version": __version__}
+                tags |= {"mlflow.source.git.commit": commit} if (commit := source_commit()) else {}
+                info = client.create_run(self._experiment(), tags=tags, run_name=name).info
             try:
                 yield Run(client, info.run_id, info.artifact_uri)
             except BaseException as error:

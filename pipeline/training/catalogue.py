@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from pipeline.data.images import decode
 from pipeline.data.pixels import to_bytes, with_channels
-from pipeline.data.sources import ImageSource, Piece, class_names, read_piece
+from pipeline.data.sources import ImageSource, Piece, class_names, read_pieces
 from pipeline.data.storage import Location
 from pipeline.errors import BadRow, Refused
 from pipeline.runtime.board import Board
@@ -73,8 +73,8 @@ class Catalogue:
 
 def _scan(root: Location, pieces: Sequence[Piece], first_piece: int, by_pixels: bool) -> Iterator[_Scanned]:
     images, labels, content, failures = [], [], bytearray(), []
-    for index, piece in enumerate(pieces, first_piece):
-        for entry in read_piece(root, piece):
+    for index, entries in enumerate(read_pieces(root, pieces), first_piece):
+        for entry in entries:
             try:
                 image = decode(entry.content)
             except BadRow as error:

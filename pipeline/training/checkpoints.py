@@ -53,8 +53,12 @@ class Checkpoints:
             raise Refused(f"run {self.folder.name} was started with other settings: {difference}. Choose another run.")
         return None if difference else record["mlflow_run"]
 
+    def is_sectioned(self) -> bool:
+        """Whether the run shuffles a large dataset in sections. One with checkpoints keeps the order that it had."""
+        return not self.steps() or read_json(self.folder / RUN).get("sectioned", False)
+
     def record_run(self, settings: Mapping[str, Any], run_id: str) -> None:
-        write_json(self.folder / RUN, {"settings": settings, "mlflow_run": run_id})
+        write_json(self.folder / RUN, {"settings": settings, "mlflow_run": run_id, "sectioned": self.is_sectioned()})
 
     def last_whole(self, steps: int) -> int:
         """The step that a run of this length goes on from, or 0. Damaged checkpoints after it are given up."""

@@ -3,8 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import NamedTuple
+from functools import cached_property, partial
 
 import numpy as np
 import pyarrow as pa
@@ -13,32 +12,19 @@ from ray.data import Dataset
 
 from pipeline.data.images import decode
 from pipeline.data.pixels import fit, to_bytes, with_channels
-from pipeline.data.sources import read_piece
+from pipeline.data.sources import read_pieces
 from pipeline.errors import Stopped
 from pipeline.runtime.board import Board
 from pipeline.runtime.streams import stream, stream_values
+from pipeline.training.batch import Batch, slot_range
 from pipeline.training.catalogue import Catalogue
+from pipeline.training.order import MIXED_PIECES, ExampleOrder
 
 BLOCK_BYTES = 64 * 2**20
 MAX_BLOCK_EXAMPLES = 8192
 MAX_KEPT_BYTES = 192 * 2**20
-MIXED_PIECES = 8
 MAX_PATCHES = 16
 _MANY_READS, _FEW_CLASSES = 16, 32
-
-
-class Batch(NamedTuple):
-    """One worker's part of a step."""
-
-    step: int
-    slot: int
-    images: np.ndarray
-    labels: np.ndarray
-
-
-def slot_range(batch_size: int, slot: int, slots: int) -> slice:
-    """A worker's part of the global batch, which need not divide evenly."""
-    return slice(batch_size * slot // slots, batch_size * (slot + 1) // slots)
 
 
 @dataclass(frozen=True)
@@ -49,6 +35,8 @@ class Feed:
     seed: int
     decoded: "ray.ObjectRef[np.ndarray] | None" = None
     """Every example, if they are few enough to keep."""
+    sectioned: bool = True
+    """Whether a large dataset is shuffled in sections. A run that was begun without them goes on without."""
 
     @property
     def block_examples(self) -> int:
@@ -60,17 +48,12 @@ class Feed:
         area = np.median(self.catalogue.shapes[:, 1:].prod(axis=1))
         return int(np.clip(area // (self.shape[1] * self.shape[2]), 1, MAX_PATCHES)) if self.patches else 1
 
-    def _epoch(self, number: int) -> tuple[np.ndarray, np.ndarray]:
-        """The image of each example in order, and where in the image it is cut.
-
-        Pieces are shuffled, and then examples within windows of pieces, so that a block reads few row groups.
-        """
-        generator = np.random.default_rng([self.seed, number])
-        images = np.repeat(np.arange(len(self.catalogue)), self.repeats)
-        turn = generator.permutation(len(self.catalogue.pieces))[self.catalogue.piece[images]]
-        filled = (sizes := np.bincount(turn)).cumsum() - sizes
-        window = np.minimum(filled // self.block_examples, np.arange(len(sizes)) // MIXED_PIECES)
-        return images[np.argsort(window[turn] + generator.random(len(images)))], generator.random((len(images), 2))
+    @cached_property
+    def order(self) -> ExampleOrder:
+        images = self.catalogue
+        return ExampleOrder(
+            images.piece, len(images.pieces), self.repeats, self.block_examples, self.seed, self.sectioned
+        )
 
     def notes(self) -> list[str]:
         """On a layout that wastes reading, or that the shuffle cannot mix."""
@@ -92,11 +75,7 @@ class Feed:
 
     def examples(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Bytes (N, C, H, W) and labels at these places in the endless sequence of epochs."""
-        epochs, offsets = np.divmod(positions, len(self.catalogue) * self.repeats)
-        images, corners = np.empty(len(positions), np.int64), np.empty((len(positions), 2))
-        for epoch in np.unique(epochs):
-            here = epochs == epoch
-            images[here], corners[here] = (each[offsets[here]] for each in self._epoch(int(epoch)))
+        images, corners = self.order.at(positions)
         pixels = self._read(images, corners) if self.decoded is None else ray.get(self.decoded)[images]
         return pixels, self.catalogue.label[images]
 
@@ -112,16 +91,19 @@ class Feed:
         return replace(self, decoded=ray.put(decoded))
 
     def _shared(self) -> "ray.ObjectRef[Feed]":
-        return ray.put(replace(self, catalogue=replace(self.catalogue, content=np.empty(0), failures=[])))
+        shared = replace(self, catalogue=replace(self.catalogue, content=np.empty(0), failures=[]))
+        # With its order, whose arrays each reader then maps from the object store, and need not work out again.
+        vars(shared)["order"] = self.order
+        return ray.put(shared)
 
     def _read(self, images: np.ndarray, corners: np.ndarray) -> np.ndarray:
         wanted: dict[int, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
         for place, image in enumerate(images):
             wanted[int(self.catalogue.piece[image])][int(self.catalogue.row[image])].append(place)
         cut = np.empty((len(images), *self.shape), np.uint8)
-        for index, rows in wanted.items():
-            piece = self.catalogue.piece_at(index)
-            for entry in read_piece(self.catalogue.root, piece._replace(rows=max(rows) + 1)):
+        pieces = [self.catalogue.piece_at(index)._replace(rows=max(rows) + 1) for index, rows in wanted.items()]
+        for rows, piece, entries in zip(wanted.values(), pieces, read_pieces(self.catalogue.root, pieces), strict=True):
+            for entry in entries:
                 if places := rows.pop(entry.row, None):
                     # It might be a held-out image now, or one of another class.
                     if entry.checksum != self.catalogue.checksum[images[places[0]]]:

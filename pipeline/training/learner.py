@@ -1,7 +1,8 @@
 """The optimisation step, and the state that it carries from one step to the next."""
 
 import math
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -13,10 +14,11 @@ from torch.nn.parallel import DistributedDataParallel
 from pipeline.diffusion.denoiser import to_model_range
 from pipeline.diffusion.losses import ScoreMatching, Weighting
 from pipeline.diffusion.randomness import row_generator
+from pipeline.networks.compilation import Compiled
 from pipeline.networks.ema import EMA, ema_decay
 from pipeline.networks.engine import kept_bytes
 from pipeline.networks.prior import Card, Prior, storable
-from pipeline.training.feed import Batch, slot_range
+from pipeline.training.batch import Batch, slot_range
 from pipeline.training.muon import Muon, hidden_matrices
 
 Optimiser = Literal["muon", "adam"]
@@ -50,20 +52,29 @@ class Learner:
     """One of `workers` replicas. With more than one, torch.distributed must be set up."""
 
     def __init__(
-        self, recipe: Recipe, device: torch.device, precision: torch.dtype, workers: int = 1, compiled: bool = False
+        self,
+        recipe: Recipe,
+        device: torch.device,
+        precision: torch.dtype,
+        workers: int = 1,
+        compiled: bool = False,
+        notify: Callable[[str], None] = warnings.warn,
     ) -> None:
         self.recipe, self._device, self._precision, self._workers = recipe, device, precision, workers
         self.at_once = recipe.batch_size
         """The most examples in one pass. The gradients of several passes are added up."""
+        self.untrained_loss = torch.zeros((), device=device)
+        """What `step` last returned, had the network's output been zero."""
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(recipe.seed)
             self.network = recipe.card.build().to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         # A foreign network may have dropout, whose randomness would not follow from the step.
         self.ema = EMA(self.network.eval())
-        self._replica: Any = self.network
+        self._replica: Any = Compiled(self.network, notify) if compiled else self.network
         if workers > 1:
-            self._replica = DistributedDataParallel(self.network, broadcast_buffers=False, gradient_as_bucket_view=True)
-        self._forward = torch.compile(self._replica, dynamic=False) if compiled else self._replica
+            self._replica = DistributedDataParallel(
+                self._replica, broadcast_buffers=False, gradient_as_bucket_view=True
+            )
         matrices = hidden_matrices(self.network) if recipe.optimiser == "muon" else []
         trained = (each for each in self.network.parameters() if each.requires_grad)
         others = [each for each in trained if not any(each is matrix for matrix in matrices)]
@@ -71,7 +82,8 @@ class Learner:
         self._optimisers += [Muon(matrices)] if matrices else []
         self._scaler = torch.GradScaler(device.type, enabled=precision == torch.float16)
         self._loss = ScoreMatching(recipe.card.sde, recipe.loss, recipe.card.prediction, recipe.card.data.std)
-        self._generator = torch.Generator(device)
+        self.generator = torch.Generator(device)
+        """Of the noise. A GPU's draws other numbers than a CPU's from the same seed."""
 
     def noise(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """Times, noise, and which labels to drop. They follow from the step, so resuming needs no generator's state."""
@@ -82,15 +94,15 @@ class Learner:
         dropped = torch.from_numpy(generator.random(size) < LABEL_DROPOUT)
         seeds, shape = generator.integers(2**63, size=size // NOISE_GROUP + 1), (NOISE_GROUP, *batch.images.shape[1:])
         groups = [
-            torch.randn(shape, generator=self._generator.manual_seed(int(seed)), device=self._device)
+            torch.randn(shape, generator=self.generator.manual_seed(int(seed)), device=self.generator.device)
             for seed in seeds[own.start // NOISE_GROUP : (own.stop - 1) // NOISE_GROUP + 1]
         ]
-        eps = torch.cat(groups)[own.start % NOISE_GROUP :][: len(batch.images)]
+        eps = torch.cat(groups)[own.start % NOISE_GROUP :][: len(batch.images)].to(self._device)
         return self.recipe.card.sde.training_time(uniform[own]), eps, dropped[own]
 
     def _predict(self, noisy: Tensor, sigma: Tensor, label: Tensor | None = None) -> Tensor:
         """Without a foreign network's learned variance, which this loss does not train."""
-        return self._forward(noisy, sigma, label)[:, : self.recipe.card.channels]
+        return self._replica(noisy, sigma, label)[:, : self.recipe.card.channels]
 
     def _on_device(self, values: Tensor) -> Tensor:
         return values.pin_memory().to(self._device, non_blocking=True) if self._device.type == "cuda" else values
@@ -111,6 +123,7 @@ class Learner:
                 # DDP averages the workers' gradients, and their shares are to be added.
                 self._scaler.scale(loss * self._workers).backward()
             total += loss.detach()
+        self.untrained_loss = self._loss.untrained(x0, t, eps).sum() / self.recipe.batch_size
         if self._scaler.is_enabled():
             self._share_overflow()
         for optimiser in self._optimisers:
@@ -155,6 +168,10 @@ class Learner:
         scaler = self._scaler.state_dict()
         state |= {f"scaler/{key}": torch.tensor(scaler[key]) for key in ("scale", "_growth_tracker") if scaler}
         return storable(state)
+
+    def set_loss_scale(self, scale: float) -> None:
+        """Only fp16 has one."""
+        self._scaler.load_state_dict(self._scaler.state_dict() | {"scale": float(scale)})
 
     def begin_with(self, weights: Mapping[str, Tensor]) -> None:
         self.network.load_state_dict(weights)

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import ray.train
-import ray.train.torch
 import torch
 import torch.distributed as dist
 
@@ -18,18 +17,22 @@ from pipeline.errors import Stopped
 from pipeline.networks.engine import quickest_type
 from pipeline.networks.prior import WEIGHTS, read_tensors, weight_shapes, weights_digest
 from pipeline.runtime.board import POLL_SECONDS, Board
-from pipeline.runtime.cluster import this_node_is_leaving
-from pipeline.runtime.devices import TYPES, free_bytes, reuse_freed_memory, set_up_torch
-from pipeline.runtime.plugins import import_plugins
+from pipeline.runtime.devices import TYPES, free_bytes, reuse_freed_memory
+from pipeline.runtime.requirements import NodeRequirements
 from pipeline.runtime.resources import Plan
+from pipeline.training.backend import claim_device
+from pipeline.training.batch import Batch
 from pipeline.training.checkpoints import STATE, Checkpoints
-from pipeline.training.feed import Batch, unpack_batches
+from pipeline.training.divergence import DivergenceCheck
+from pipeline.training.feed import unpack_batches
 from pipeline.training.learner import Learner, Recipe
 from pipeline.training.previews import Previews
+from pipeline.training.replicas import adopt_first_ranks_weights, common_precision
 from pipeline.training.saving import Saver
 from pipeline.training.validation import Validation
 
 MAX_STEPS_UNCHECKED = 20
+PREEMPTION_CHECK_SECONDS = 1.0
 VALIDATIONS, LEAST_STEPS_UNVALIDATED = 20, 200
 
 
@@ -73,7 +76,7 @@ class Course:
     every_seconds: float | None
     previews: bool
     plan: Plan
-    plugins: tuple[str, ...]
+    requirements: NodeRequirements
     validation: Validation | None
     micro_batch: int | None
     compiled: bool
@@ -94,27 +97,22 @@ def _batches(course: Course) -> Iterator[tuple[Batch, float]]:
 
 def _listen(board: Board, halted: threading.Event, leaving: threading.Event) -> None:
     while not leaving.wait(POLL_SECONDS):
-        if board.halted() or this_node_is_leaving():
+        if board.halted():
             halted.set()
 
 
 def train_worker(course: Course, board: Board) -> None:
-    import_plugins(course.plugins)
+    device = claim_device(course.plan, course.requirements)
     reuse_freed_memory()
-    if course.plan.gpu:
-        torch.cuda.set_device(ray.train.torch.get_device())
-    device, parameters = set_up_torch(course.plan), sum(map(math.prod, weight_shapes(course.recipe.card, "").values()))
-    precision = TYPES.get(course.plan.precision) or quickest_type(parameters, device)
-    # A missing compiler then costs speed, and not the run.
-    torch._dynamo.config.suppress_errors = True
-    learner = Learner(course.recipe, device, precision, course.plan.workers, course.compiled)
+    parameters = sum(map(math.prod, weight_shapes(course.recipe.card, "").values()))
+    precision = common_precision(TYPES.get(course.plan.precision) or quickest_type(parameters, device), device)
+    learner = Learner(course.recipe, device, precision, course.plan.workers, course.compiled, board.notify)
     learner.at_once = course.micro_batch or learner.examples_that_fit(free_bytes(device, course.plan))
     if course.start:
         files = course.checkpoints.read(course.start)
         learner.resume(read_tensors(files[STATE], STATE), read_tensors(files[WEIGHTS], WEIGHTS))
     elif course.init:
         learner.begin_with(ray.get(course.init))
-    course.lease.check()
     halted, leaving = threading.Event(), threading.Event()
     threading.Thread(target=_listen, args=(board, halted, leaving), daemon=True).start()
     try:
@@ -129,40 +127,51 @@ def _train(course: Course, board: Board, learner: Learner, device: torch.device,
     saver = Saver(course.checkpoints, course.lease, lambda step: board.post(Saved(step), wait=True))
     validated, patience = course.start, max(LEAST_STEPS_UNVALIDATED, recipe.steps // VALIDATIONS)
     interval = min(MAX_STEPS_UNCHECKED, max(1, recipe.steps // 20))
-    loss, waited, reported = torch.zeros((), device=device), 0.0, course.start
-    since = saved = time.perf_counter()
+    losses, loss, waited, reported = torch.zeros(2, device=device), 0.0, 0.0, course.start
+    divergence = DivergenceCheck()
+    since = saved = asked = time.perf_counter()
 
     for batch, wait in _batches(course):
         if batch.step == course.start + 1:
             board.post(Working())
-        loss += learner.step(batch)
+        losses += torch.stack([learner.step(batch), learner.untrained_loss])
         waited += wait
         step, last = batch.step, batch.step == recipe.steps
         due = last or (course.every_steps is not None and step % course.every_steps == 0)
         # On a CPU, reading costs nothing, and 20 steps may take longer than SIGTERM allows.
         if course.plan.gpu and step % interval and not due:
             continue
-        # The only read from the device. All ranks get the same sums, so they stop and save together.
-        late = course.every_seconds is not None and time.perf_counter() - saved >= course.every_seconds
-        sums = torch.cat([loss[None], torch.tensor([waited, late, halted.is_set()], device=device)])
+        # Only these steps read from the device. All ranks get the same sums, so they stop and save together.
+        now = time.perf_counter()
+        late = course.every_seconds is not None and now - saved >= course.every_seconds
+        own = [waited, late, halted.is_set(), now - asked >= PREEMPTION_CHECK_SECONDS]
+        sums = torch.cat([losses, torch.tensor(own, device=device)])
         dist.all_reduce(sums)
-        total_loss, total_wait, any_late, any_halted = sums.tolist()
+        new_loss, untrained_loss, total_wait, any_late, any_halted, any_asking = sums.tolist()
+        losses, loss = torch.zeros_like(losses), loss + new_loss
+        if any_asking:
+            # Every rank must ask at the same step. Ray drains a node that has had SIGTERM, or notice of its end.
+            any_halted, asked = any_halted or ray.train.get_preemption_info() is not None, time.perf_counter()
         saving = due or any_late > 0 or any_halted > 0
-        if not sums.isfinite().all() or (
-            saving and not all(each.isfinite().all() for each in learner.network.parameters())
-        ):
+        reporting = saving or not step % interval
+        drift = _synchronise(learner) if reporting and workers > 1 else 0.0
+        fault = divergence.verdict(step, new_loss, untrained_loss, last)
+        if not fault and saving and not all(each.isfinite().all() for each in learner.network.parameters()):
+            fault = "The weights were not finite"
+        if fault:
             saver.finish()
             dist.barrier()
-            raise Stopped(_diverged(course, step))
+            raise Stopped(_diverged(course, fault, step))
         saver.check()
-        if step % interval and not saving:
+        if not reporting:
             continue
         steps, seconds = step - reported, time.perf_counter() - since
         metrics = {
-            "loss": total_loss / steps,
+            "loss": loss / steps,
             "images_per_second": steps * recipe.batch_size / seconds,
             "data_wait_share": min(1.0, total_wait / workers / seconds),
             "learning_rate": recipe.rate(step),
+            **({"weight_drift": drift} if workers > 1 else {}),
         }
         if last:
             _witness(board, learner, batch)
@@ -182,22 +191,27 @@ def _train(course: Course, board: Board, learner: Learner, device: torch.device,
             # No rank leaves before the checkpoint is whole: its node would go, and Ray Train would end the others.
             dist.barrier()
             return
-        loss, waited, reported, since = torch.zeros_like(loss), 0.0, step, time.perf_counter()
+        loss, waited, reported, since = 0.0, 0.0, step, time.perf_counter()
         saved = since if saving else saved
 
 
+def _synchronise(learner: Learner) -> float:
+    """Give every rank the weights of the first. Returns the most that any weight of any rank had drifted."""
+    drift = adopt_first_ranks_weights(learner.network)
+    dist.all_reduce(drift, dist.ReduceOp.MAX)
+    return drift.item()
+
+
 def _witness(board: Board, learner: Learner, batch: Batch) -> None:
-    """Before the last checkpoint, which would be registered."""
     seen = (batch.images, learner.noise(batch)[1].cpu().numpy())
     images, noise = (hashlib.sha256(each.tobytes()).hexdigest() for each in seen)
-    own, all_weights = weights_digest(learner.network), [""] * dist.get_world_size()
-    board.post(Witness(dist.get_rank(), images, noise, own), wait=True)
-    dist.all_gather_object(all_weights, own)
-    if len(set(all_weights)) != 1:
-        raise Stopped("The workers ended with different weights, so nothing is registered. Check the nodes' hardware.")
+    board.post(Witness(dist.get_rank(), images, noise, weights_digest(learner.network)), wait=True)
 
 
-def _diverged(course: Course, step: int) -> str:
+def _diverged(course: Course, fault: str, step: int) -> str:
     kept = course.checkpoints.steps()
     stays = f"The checkpoint of step {kept[-1]} stays" if kept else "There is no checkpoint yet"
-    return f"The loss was not finite by step {step}, so all workers stopped. {stays}. Try a lower learning_rate."
+    return (
+        f"{fault} by step {step}, so all workers stopped, and nothing is registered. {stays}. "
+        f"Try a lower learning_rate than {course.recipe.learning_rate:g}."
+    )

@@ -43,6 +43,9 @@ def orthogonalised(matrices: Tensor) -> Tensor:
 class Muon(torch.optim.Optimizer):
     """torch's own takes no kernels, and computes in bf16, which most CPUs emulate."""
 
+    _step_supports_amp_scaling = True
+    """fp16's GradScaler then sets `found_inf` for a step, and does not wait for the GPU to read it."""
+
     def __init__(self, weights: Iterable[nn.Parameter]) -> None:
         super().__init__(weights, {"lr": 0.0})
         self._alike: dict[torch.Size, list[Tensor]] = defaultdict(list)
@@ -52,14 +55,21 @@ class Muon(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
-        rate = self.param_groups[0]["lr"]
+        rate, overflow = self.param_groups[0]["lr"], getattr(self, "found_inf", None)
         for weights in self._alike.values():
             gradients: list[Any] = [each.grad for each in weights]
             momenta = [self.state[each]["momentum"] for each in weights]
+            if overflow is not None:
+                # In a step that overflowed, the momenta stay as they are, and so do the weights below.
+                gradients = [torch.where(overflow > 0, *pair) for pair in zip(momenta, gradients, strict=True)]
             torch._foreach_lerp_(momenta, gradients, 1 - MOMENTUM)
             # Channels-last, as the weights lie in memory.
             ahead = torch.stack([each.movedim(1, -1) for each in torch._foreach_lerp(gradients, momenta, MOMENTUM)])
             updates = orthogonalised(ahead.flatten(2))
             size = _RMS * max(updates.shape[1:]) ** 0.5
-            torch._foreach_mul_(weights, 1 - rate * WEIGHT_DECAY)
+            if overflow is None:
+                torch._foreach_mul_(weights, 1 - rate * WEIGHT_DECAY)
+            else:
+                torch._foreach_mul_(weights, torch.where(overflow > 0, 1, 1 - rate * WEIGHT_DECAY))
+                updates *= overflow == 0
             torch._foreach_add_(weights, updates.reshape(ahead.shape).movedim(-1, 2).unbind(), alpha=-rate * size)

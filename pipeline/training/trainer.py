@@ -1,7 +1,6 @@
 """The driver's side of training: it starts the workers, and starts them again when one is lost."""
 
 import json
-import re
 import threading
 from collections.abc import Iterator
 from dataclasses import replace
@@ -16,9 +15,11 @@ from ray.train.torch import TorchTrainer
 from pipeline.errors import Stopped
 from pipeline.runtime.board import Board
 from pipeline.runtime.cluster import Cluster, Shrunk
-from pipeline.runtime.conductor import conducted, own_error
+from pipeline.runtime.conductor import conducted, own_error, whole_message
 from pipeline.runtime.console import Meter, say
+from pipeline.runtime.resources import Plan
 from pipeline.runtime.signals import postponed_interrupt
+from pipeline.training.backend import CheckedGpuConfig
 from pipeline.training.feed import BLOCK_BYTES, Feed
 from pipeline.training.loop import Course, Measured, Previewed, Saved, Witness, Working, train_worker
 from pipeline.training.recorder import Recorder
@@ -39,6 +40,7 @@ def _run_workers(course: Course, feed: "ray.ObjectRef[Feed]", board: Board) -> I
         scaling_config=ScalingConfig(
             num_workers=plan.workers, use_gpu=plan.gpu, resources_per_worker={"CPU": plan.cpus}
         ),
+        torch_config=CheckedGpuConfig(plan=plan, requirements=course.requirements) if plan.gpu else None,
         datasets={"train": ray.get(feed).dataset(steps, recipe.batch_size, plan.workers, plan.cores)},
         dataset_config=DataConfig(
             execution_options=ExecutionOptions(resource_limits=ahead, preserve_order=True), enable_shard_locality=False
@@ -57,18 +59,17 @@ def _run_workers(course: Course, feed: "ray.ObjectRef[Feed]", board: Board) -> I
         failures = list(error.worker_failures.values()) if isinstance(error, WorkerGroupError) else [error]
         for own in filter(None, map(own_error, failures)):
             raise own from None
-        # The last of a traceback's errors is the one that counts.
-        causes = re.findall(r"^[\w.]*(?:Error|Exception): .*", str(failures[0]), re.MULTILINE)
-        yield (causes or [str(failures[0]).partition("\n")[0]])[-1][:300]
+        # When one rank fails, the others fail for having lost it, and either may be reported first.
+        yield "\n".join(dict.fromkeys(map(whole_message, failures or [error])))
 
 
 class _Watch:
     """What the driver does while one set of workers trains."""
 
     def __init__(
-        self, course: Course, cluster: Cluster, recorder: Recorder, meter: Meter, asked: threading.Event, first: int
+        self, plan: Plan, cluster: Cluster, recorder: Recorder, meter: Meter, asked: threading.Event, first: int
     ) -> None:
-        self._plan, self._cluster, self._recorder, self._meter = course.plan, cluster, recorder, meter
+        self._plan, self._cluster, self._recorder, self._meter = plan, cluster, recorder, meter
         self._asked, self._first, self._working = asked, first, False
         self.board = Board()
         self.witnesses: list[dict[str, Any]] = []
@@ -101,11 +102,12 @@ class _Watch:
 def fit(course: Course, feed: Feed, cluster: Cluster, recorder: Recorder) -> None:
     """Train to the recipe's last step. SIGTERM or Ctrl-C saves a checkpoint, and then raises KeyboardInterrupt."""
     first, steps, tries, shared = course.start, course.recipe.steps, 0, ray.put(feed)
+    wanted = course.plan
     with Meter("Training", steps, "steps") as meter, recorder.sending():
         while True:
             causes = []
             with postponed_interrupt() as asked:
-                watch = _Watch(course, cluster, recorder, meter, asked, first)
+                watch = _Watch(course.plan, cluster, recorder, meter, asked, first)
                 try:
                     causes = list(conducted(partial(_run_workers, course, shared, watch.board), watch))
                 except Shrunk:
@@ -120,9 +122,9 @@ def fit(course: Course, feed: Feed, cluster: Cluster, recorder: Recorder) -> Non
                 break
             tries = (tries if start == course.start else 0) + bool(causes)
             if tries == MAX_TRIES:
-                raise Stopped(f"Training failed {tries} times after step {start:,}. The last time: {causes[0]}")
+                raise Stopped(f"Training failed {tries} times after step {start:,}. The last time:\n{causes[0]}")
             say(f"A worker was lost, or failed. Going on from step {start:,}.")
-            course = replace(course, start=start, plan=cluster.replan(course.plan, lambda: None))
+            course = replace(course, start=start, plan=cluster.replan(wanted, lambda: None, course.plan))
     (course.checkpoints.folder / _RAY_FOLDER).remove()
     witnesses = sorted(watch.witnesses, key=lambda each: each["rank"])
     recorder.file("workers.json", json.dumps(witnesses, indent=2).encode())

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from pipeline.data.sources import read_piece
+from pipeline.data.sources import read_pieces
 from pipeline.evaluation.comparison import denoising_error
 from pipeline.networks.prior import Card, Prior
 from pipeline.restoration.scoring import as_trained, denoising_errors
@@ -28,9 +28,10 @@ class Validation(NamedTuple):
         """Few enough that one round takes about as long as four steps."""
         count = min(MAX_IMAGES, max(LEAST_IMAGES, MAX_PIXELS // math.prod(card.size)))
         chosen, images, digests = to_compare(held_out, count), [], []
-        for piece in np.unique(chosen.piece):
-            rows = set(chosen.row[chosen.piece == piece].tolist())
-            for entry in read_piece(chosen.root, chosen.piece_at(int(piece))._replace(rows=max(rows) + 1)):
+        wanted = {int(piece): set(chosen.row[chosen.piece == piece].tolist()) for piece in np.unique(chosen.piece)}
+        pieces = [chosen.piece_at(piece)._replace(rows=max(rows) + 1) for piece, rows in wanted.items()]
+        for rows, entries in zip(wanted.values(), read_pieces(chosen.root, pieces), strict=True):
+            for entry in entries:
                 if entry.row in rows:
                     images.append(as_trained(entry.content, card).copy())
                     digests.append(hashlib.sha256(entry.content).hexdigest())

@@ -34,7 +34,7 @@ def pin_champion(site: Site, name: str) -> Pinned | None:
 
 def _errors(site: Site, config: TrainConfig, model: Pinned, images: Catalogue, side: int) -> np.ndarray | str:
     """Its errors (images, noise levels), or why it has none."""
-    plan, scores = site.cluster.replan(site.plan, lambda: None).exact(), list[Cells]()
+    plan, scores = site.plan.exact(), list[Cells]()
     run_pool(
         holdout.readers(images, Batching.of("auto", plan, len(images)).of_rows_with(side**2)),
         Scoring(("denoising_error",), config.seed),
@@ -42,7 +42,6 @@ def _errors(site: Site, config: TrainConfig, model: Pinned, images: Catalogue, s
         prior=model.prior,
         cluster=site.cluster,
         plan=plan,
-        plugins=config.plugins,
         meter=Meter(f"Evaluating {model.uri}", len(images), "images"),
     )
     if len(scores) != len(images):

@@ -75,13 +75,11 @@ def degrade(config: DegradeConfig) -> BatchSummary:
             store.drop([row["id"] for row in rows if "error" in row])
             store.add([row for row in rows if "error" not in row])
 
-        with output.claimed(config, store, tracked=False):
+        with output.claimed(config, cluster, store, tracked=False):
             batching = Batching.of(BATCH, plan, source.count, store.stored)
             readers = [partial(batching.pictures, source.root, share, by_path) for share in source.shares(SHARE)]
             meter = Meter("Degrading", source.count, "images")
-            tally = run_pool(
-                readers, work, keep, prior=None, cluster=cluster, plan=plan, plugins=config.plugins, meter=meter
-            )
+            tally = run_pool(readers, work, keep, prior=None, cluster=cluster, plan=plan, meter=meter)
     ok, seconds = tally.new + tally.skipped - findings.failed, time.monotonic() - began
     return BatchSummary(
         output=str(output.folder),

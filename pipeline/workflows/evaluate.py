@@ -79,19 +79,17 @@ def evaluate(config: EvaluateConfig) -> BatchSummary:
 
         def on_workers(readers: Sequence[Reader], work: Work, meter: Meter) -> tuple[list[Cells], Tally]:
             rows: list[Cells] = []
-            now = cluster.replan(plan, lambda: None)
             return rows, run_pool(
                 readers,
                 work,
                 rows.extend,
                 prior=model.prior,
                 cluster=cluster,
-                plan=now,
-                plugins=config.plugins,
+                plan=plan,
                 meter=meter,
             )
 
-        with output.claimed(config, None) as run:
+        with output.claimed(config, cluster, None) as run:
             batching = Batching.of(config.batch_size, plan, source.count).of_rows_with(size[0] * size[1])
             readers = [partial(batching.pictures, source.root, share, False) for share in source.shares(SHARE)]
             work = Scoring(config.metrics, config.seed, size, features, thumbnails=bool(training))

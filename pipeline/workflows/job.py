@@ -29,6 +29,7 @@ MODEL = (
 )
 IMAGES = "Images: a folder, Parquet in the Hugging Face layout, WebDataset tars, or a pattern such as data/train-*."
 SHOWN_FAILURES = 5
+ROWS_FAILED = 3
 
 
 def as_share(value: Any) -> Any:
@@ -36,12 +37,18 @@ def as_share(value: Any) -> Any:
     return float(value[:-1]) / 100 if isinstance(value, str) and value.endswith("%") else value
 
 
+def _without_secrets(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_without_secrets, value))
+    return without_secrets(value) if isinstance(value, str) else value
+
+
 class Config(Settings):
     verbose: bool = Field(False, description="Show Ray's and MLflow's own messages, and tracebacks.")
 
     def recorded(self) -> Self:
         """As it goes into logs, reports and MLflow: without the credentials that a URI may hold."""
-        return self.model_copy(update={key: without_secrets(value) for key, value in self if isinstance(value, str)})
+        return self.model_copy(update={key: _without_secrets(value) for key, value in self})
 
     def describe_plan(self) -> str:
         return "this process alone"
@@ -103,6 +110,11 @@ class Summary:
     """The id and the cause of the first failed rows or files."""
     too_many_failed: bool = False
     """Whether more failed than `max_failed_rows`."""
+
+    @property
+    def exit_code(self) -> int:
+        """Of the command that made this."""
+        return ROWS_FAILED if self.too_many_failed else 0
 
     @abstractmethod
     def _lines(self) -> list[str]: ...

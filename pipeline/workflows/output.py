@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from pipeline.data.lease import leased
 from pipeline.data.outputs import MANIFEST, first_difference, read_manifest, write_json
 from pipeline.data.rows import RowStore
 from pipeline.data.storage import Location
 from pipeline.errors import Refused
-from pipeline.runtime import registry
+from pipeline.runtime import lineage, registry
+from pipeline.runtime.cluster import Cluster
 from pipeline.runtime.console import say
 from pipeline.runtime.places import durable
 from pipeline.runtime.tracking import Run, Tracking, can_track, without_secrets
@@ -23,6 +23,7 @@ class Output:
         self.folder = durable(text, "output")
         self._earlier = read_manifest(self.folder, job) or {}
         self._manifest: dict[str, Any] = {"job": job}
+        self._input: Location | None = None
 
     def pin(self, model: str) -> registry.Pinned:
         """The prior that `model` names, or the one that it named when this output was started."""
@@ -49,7 +50,7 @@ class Output:
 
     def read_from(self, text: str) -> Location:
         """The job's input."""
-        source = self.apart(text, "input")
+        self._input = source = self.apart(text, "input")
         self._manifest["input"] = {"given": without_secrets(text), "resolved": str(source)}
         return source
 
@@ -84,10 +85,12 @@ class Output:
         return first_difference(self._implied | before["settings"], now["settings"])
 
     @contextmanager
-    def claimed(self, config: Config, store: RowStore | None, tracked: bool = True) -> Iterator[Run | None]:
+    def claimed(
+        self, config: Config, cluster: Cluster, store: RowStore | None, tracked: bool = True
+    ) -> Iterator[Run | None]:
         """Take the folder, and give the output's MLflow run. Whatever is finished is stored, however the job ends."""
         with ExitStack() as cleanup:
-            lease = cleanup.enter_context(leased(self.folder, f"output {self.folder}", say))
+            lease = cleanup.enter_context(cluster.leased("output", self.folder, f"output {self.folder}"))
             # Another job may have had the folder since we first looked.
             job, run = self._manifest["job"], None
             self._earlier = read_manifest(self.folder, job) or {}
@@ -101,6 +104,9 @@ class Output:
                 earlier = None if fresh else self._earlier.get("mlflow_run")
                 run = cleanup.enter_context(Tracking().run(job, f"{job}-{self.folder.name}", earlier))
                 run.log_params(config.recorded().model_dump(mode="json") | {"pinned": self._manifest["model"]})
+                lineage.log_model_input(run, self._manifest["model"]["uri"], self._manifest["model"]["digest"])
+                if self._input:
+                    lineage.log_dataset(run, job, self._input)
             elif tracked:
                 say("MLFLOW_TRACKING_URI is not set, so this submitted job is not tracked.")
             manifest = (self._manifest if fresh else self._earlier) | {"mlflow_run": run and run.id}

@@ -34,7 +34,7 @@ def restore(config: RestoreConfig) -> BatchSummary:
         output.check(config.result_settings() | source.settings, store.has_results, implied={"samples": 1})
         cluster.start(source.seen_by_workers, {"output": output.folder}, config.plugins)
 
-        with output.claimed(config, store) as run:
+        with output.claimed(config, cluster, store) as run:
             source.prepare(store, model.prior.card)
             tally = run_pool(
                 source.readers(Batching.of(config.batch_size, plan, source.count, store.stored)),
@@ -43,7 +43,6 @@ def restore(config: RestoreConfig) -> BatchSummary:
                 prior=model.prior,
                 cluster=cluster,
                 plan=plan,
-                plugins=config.plugins,
                 meter=Meter("Restoring", source.count, "images"),
             )
             store.flush()

@@ -63,7 +63,7 @@ def sample(config: SampleConfig) -> BatchSummary:
         output.check(settings | {"label": label, "size": size}, store.has_results)
         cluster.start({}, {"output": output.folder}, config.plugins)
 
-        with output.claimed(config, store) as run:
+        with output.claimed(config, cluster, store) as run:
             batching, ids = Batching.of(config.batch_size, plan, config.count, store.stored), range(config.count)
             readers = [partial(batching.draws, ids[at : at + SHARE], size[0] * size[1]) for at in ids[::SHARE]]
             rows = ResultRows(model.label, config.format)
@@ -78,7 +78,6 @@ def sample(config: SampleConfig) -> BatchSummary:
                 prior=model.prior,
                 cluster=cluster,
                 plan=plan,
-                plugins=config.plugins,
                 meter=meter,
             )
             store.flush()

@@ -11,13 +11,13 @@ from typing import Any
 import ray
 
 from pipeline.configuration import to_yaml
-from pipeline.data.lease import Lease, leased
+from pipeline.data.lease import Lease
 from pipeline.data.sources import ImageSource, find_images
 from pipeline.data.storage import Location
 from pipeline.errors import Refused
 from pipeline.networks.presets import PRESETS
 from pipeline.networks.prior import CARD, Card, read_card
-from pipeline.runtime import versions
+from pipeline.runtime import lineage, versions
 from pipeline.runtime.cluster import Cluster
 from pipeline.runtime.console import count, duration, say
 from pipeline.runtime.places import durable, home
@@ -78,7 +78,8 @@ class Site:
         self.tracking, self.cluster = Tracking(), cluster
         given = config.checkpoints
         self.root = durable(given, "checkpoints") if given else home("Set checkpoints") / "checkpoints"
-        self._source = find_images(Location.parse(config.input, "input"), self.root if given else self.root.parent)
+        self._input = Location.parse(config.input, "input")
+        self._source = find_images(self._input, self.root if given else self.root.parent)
         self.plan = config.plan(cluster, most=config.batch_size)
         if self.plan.workers > config.batch_size:
             raise Refused(
@@ -117,7 +118,7 @@ class Site:
             *config.interval(),
             config.previews,
             self.plan,
-            config.plugins,
+            self.cluster.requirements,
             Validation.of(held_out, card, config.seed),
             None if config.micro_batch == "auto" else config.micro_batch,
             self.plan.gpu and long if config.compile == "auto" else config.compile,
@@ -154,7 +155,7 @@ class Site:
         config, checkpoints = config.model_copy(update={"run": name}), Checkpoints(self.root / name)
         checkpoints.earlier_run(settings)
 
-        with leased(checkpoints.folder, f"run {name}", say) as lease:
+        with self.cluster.leased("checkpoints", checkpoints.folder, f"run {name}") as lease:
             earlier, start = checkpoints.earlier_run(settings), checkpoints.last_whole(config.steps)
             with self.tracking.run(job, name, earlier) as run:
                 checkpoints.record_run(settings, run.id)
@@ -162,6 +163,11 @@ class Site:
                 pinned = {"pinned": {"uri": init.uri, "digest": init.digest}} if init else {}
                 run.log_params(config.recorded().model_dump(mode="json") | {"dataset": dataset} | pinned)
                 run.log_files({"config.yaml": to_yaml(config.recorded()).encode()})
+                lineage.log_dataset(run, "training", self._input, images.digest, len(images))
+                if len(held_out):
+                    lineage.log_dataset(run, "validation", held_out.root, held_out.digest, len(held_out))
+                if init:
+                    lineage.log_model_input(run, init.uri, init.digest)
                 if images.failures:
                     run.log_files({"unreadable.json": json.dumps(dict(images.failures), indent=2).encode()})
                 recorder = Recorder(checkpoints, run)
@@ -171,7 +177,8 @@ class Site:
                     data = f"{count(len(images), 'image')} at size {config.size}{held}"
                     say(f"Run {name}: {data}, on {self.plan}{resuming}.")
                     channels = init.prior.card.channels if init else int(images.shapes[:, 0].max())
-                    feed = Feed(images, (channels, settings["size"], settings["size"]), config.patches, config.seed)
+                    shape = channels, settings["size"], settings["size"]
+                    feed = Feed(images, shape, config.patches, config.seed, sectioned=checkpoints.is_sectioned())
                     card = (
                         read_card(checkpoints.read(start, (CARD,))[CARD], CARD) if start else _card(config, feed, init)
                     )

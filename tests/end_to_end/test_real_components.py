@@ -14,7 +14,7 @@ import pytest
 from mlflow import MlflowClient
 
 from pipeline.data.storage import Location
-from tests.servers import free_port, servers, wait_for
+from tests.servers import free_port, servers
 from tests.support import crop, noisy_row, png
 
 PROGRAMS = os.environ.get("SCOREPIPE_TEST_SERVERS", "")
@@ -28,14 +28,6 @@ pytestmark = pytest.mark.skipif(
 
 def s3(path):
     return Location.parse(f"{BUCKET}/{path}", "path")
-
-
-def start_s3(cluster, port):
-    (cluster.folder / "s3").mkdir(exist_ok=True)
-    ports = [f"-{name}.port={free_port()} -{name}.port.grpc={free_port()}" for name in ("master", "volume", "filer")]
-    options = f"-ip=127.0.0.1 -volume.max=0 -master.volumeSizeLimitMB=64 -master.telemetry=false {' '.join(ports)}"
-    gateway = f"-s3 -s3.port={port} -s3.port.grpc={free_port()} -s3.port.iceberg=0 -s3.iam=false"
-    cluster.launch("s3", [Path(PROGRAMS, "weed"), *f"server -dir={cluster.folder}/s3 {options} {gateway}".split()])
 
 
 def start_postgres(cluster):
@@ -59,13 +51,8 @@ def start_postgres(cluster):
 @pytest.fixture(scope="module")
 def stack():
     with servers() as cluster, pytest.MonkeyPatch.context() as patch:
-        port, password = free_port(), secrets.token_hex(16)
-        clients = {
-            "AWS_ACCESS_KEY_ID": "scorepipe",
-            "AWS_SECRET_ACCESS_KEY": secrets.token_hex(16),
-            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
-            "AWS_DEFAULT_REGION": "us-east-1",
-            "AWS_EC2_METADATA_DISABLED": "true",
+        password = secrets.token_hex(16)
+        clients = cluster.start_s3() | {
             "MLFLOW_TRACKING_USERNAME": "admin",
             "MLFLOW_TRACKING_PASSWORD": password,
         }
@@ -77,7 +64,6 @@ def stack():
             "MLFLOW_FLASK_SERVER_SECRET_KEY": secrets.token_hex(16),
             "MLFLOW_AUTH_CONFIG_PATH": str(cluster.folder / "auth.ini"),
         }
-        start_s3(cluster, port)
         database = start_postgres(cluster)
         auth = f"database_uri = {database}\nadmin_username = admin\nauth_cache_ttl_seconds = 600"
         (cluster.folder / "auth.ini").write_text(f"[mlflow]\ndefault_permission = NO_PERMISSIONS\n{auth}\n")
@@ -85,7 +71,6 @@ def stack():
         cluster.start_mlflow(
             f"--app-name basic-auth --backend-store-uri {database} --artifacts-destination {BUCKET}/mlflow"
         )
-        wait_for(lambda: s3("ready").write(b"yes") is None, "S3")
         yield cluster
 
 
@@ -98,12 +83,6 @@ def upload(path, rows):
     file = io.BytesIO()
     pq.write_table(pa.Table.from_pylist(rows), file, row_group_size=20)
     s3(path).write(file.getvalue())
-
-
-def succeeded(stack, name):
-    code, log = stack.finish(name)
-    assert code == 0, log
-    return log
 
 
 COURSE = (
@@ -121,7 +100,7 @@ def test_training_waits_for_a_node_that_comes_later(stack, client):
     stack.submit("train", "train", *COURSE, *waiting, "steps=2", "network.preset=tiny", "sde.kind=edm")
     stack.until("train", lambda: "Training: starting workers" in stack.log("train"))
     stack.start_node()
-    assert "on 2 workers" in succeeded(stack, "train")
+    assert "on 2 workers" in stack.succeeded("train")
     assert client.get_model_version_by_alias("photos", "champion").version == "1"
 
 
@@ -137,7 +116,7 @@ def test_retraining_outlasts_a_killed_node_and_promotes_a_better_challenger(stac
 
     stack.until("retrain", saved)
     stack.kill("node")
-    log = succeeded(stack, "retrain")
+    log = stack.succeeded("retrain")
     assert "Going on with 1 worker" in log
     assert "Promoted" in log
     assert client.get_registered_model("photos").aliases == {"champion": "2", "previous": "1"}
@@ -159,7 +138,7 @@ def test_a_restoration_keeps_its_model_while_the_alias_moves_and_outlasts_a_kill
     stack.until("restore", stored_rows)
     client.set_registered_model_alias("photos", "champion", "1")
     stack.kill("node")
-    assert "Going on with 1 worker" in succeeded(stack, "restore")
+    assert "Going on with 1 worker" in stack.succeeded("restore")
     rows = sorted((row["id"], row["status"], row["model"]) for row in stored_rows())
     assert rows == [(index, "ok", "models:/photos/2") for index in range(48)]
     assert json.loads(s3("restored/summary.json").read())["counts"]["ok"] == 48

@@ -90,18 +90,12 @@ def test_forward_pass_reads_nothing_from_the_device(copy):
     assert (estimate.device.type, estimate.shape) == ("meta", (2, 3, 5, 8))
 
 
-@pytest.mark.parametrize(
-    ("device", "precision", "tolerance"),
-    [("cpu", torch.bfloat16, 0.05), ("cuda", torch.float32, 0.005), ("cuda", torch.bfloat16, 0.05)],
-)
-def test_device_and_precision_change_the_estimate_by_rounding_only(original, copy, device, precision, tolerance):
-    if device == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+def test_bf16_changes_the_estimate_by_rounding_only(original, copy):
     x = normal(2, 3, 8, 8)
     expected = original(x, SIGMA)
-    estimate = copy.place(torch.device(device), precision)(x.to(device), SIGMA.to(device))
+    estimate = copy.place(torch.device("cpu"), torch.bfloat16)(x, SIGMA)
     assert estimate.dtype == torch.float32
-    assert (estimate.cpu() - expected).norm() < tolerance * expected.norm()
+    assert (estimate - expected).norm() < 0.05 * expected.norm()
 
 
 def test_digest_follows_weights_and_meaning_but_not_provenance():

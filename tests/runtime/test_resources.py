@@ -34,9 +34,9 @@ def test_a_plan_shrinks_to_the_nodes_that_are_left_and_never_leaves_its_gpus():
     head, gpus = Node("head", "", 4, 0), Node("gpus", "", 32, 4)
     made = plan([(4, 0), (32, 4), (32, 4)])
     assert not made.fits([head, gpus])
-    smaller = made.on_fewer([head, gpus])
+    smaller = made.within([head, gpus])
     assert (smaller.workers, smaller.gpu, smaller.fits([head, gpus])) == (4, True, True)
-    assert made.on_fewer([head]) is None
+    assert made.within([head]) is None
 
 
 @settings(derandomize=True, deadline=None, database=None)

@@ -23,3 +23,11 @@ def test_a_pool_that_is_left_early_gives_its_cores_back():
     with closing(stream_values([lambda: [0, 1000, 1000]], 1, Board(), pool)) as values:
         next(values)
     assert ray.get(ray.remote(num_cpus=2)(lambda: "free").remote(), timeout=60) == "free"
+
+
+def test_a_worker_that_cannot_start_stops_the_job_with_its_whole_error():
+    def start():
+        raise RuntimeError("CUDA error: out of memory\nThe cause is on the second line.")
+
+    with pytest.raises(Stopped, match=r"RuntimeError: CUDA error: out of memory\nThe cause is on the second line\."):
+        list(stream_values([lambda: [0]], 1, Board(), Pool(Plan(1, 1, False, "auto"), ray.put(start))))

@@ -1,6 +1,7 @@
 import io
-import socket
+import re
 import sys
+from importlib.metadata import version
 
 import pytest
 
@@ -8,16 +9,10 @@ from pipeline.data.storage import Location
 from pipeline.errors import Refused, Stopped
 from pipeline.runtime import console
 from pipeline.runtime.cluster import _check_address
-from pipeline.runtime.places import first_unseen
+from pipeline.runtime.conductor import whole_message
+from pipeline.runtime.requirements import NodeRequirements
 from pipeline.runtime.tracking import Tracking, without_secrets
-
-
-@pytest.fixture
-def dead_port():
-    """Ours, with nothing listening."""
-    with socket.socket() as bound:
-        bound.bind(("127.0.0.1", 0))
-        yield bound.getsockname()[1]
+from tests.support import ROOT
 
 
 def test_a_ray_address_where_nothing_answers_is_refused(dead_port):
@@ -42,9 +37,29 @@ def test_a_folder_is_refused_as_a_tracking_store(tmp_path, monkeypatch):
 
 def test_a_node_names_the_path_or_plugin_that_it_does_not_see(tmp_path):
     here, gone = Location.parse(str(tmp_path), "input"), Location.parse(str(tmp_path / "gone"), "output")
-    assert first_unseen({"input": here}, ["json"]) is None
-    assert first_unseen({"input": here, "output": gone}, []) == "output"
-    assert first_unseen({}, ["json", "no.such"]) == "no.such"
+    NodeRequirements({"input": here}, plugins=("json",)).check()
+    with pytest.raises(Refused, match=f"output is at {here}, which the node .* does not see"):
+        NodeRequirements().with_output("output", here, gone).check()
+    with pytest.raises(Refused, match=r'has no module "no\.such"'):
+        NodeRequirements(plugins=("json", "no.such")).check()
+
+
+def test_an_error_keeps_all_of_its_lines_but_not_its_stack_frames():
+    text = (
+        'Died.\nTraceback (most recent call last):\n  File "a.py", line 1, in f\n    f()\nOSError: no GPU.\nSee this.'
+    )
+    assert whole_message(RuntimeError(text)) == "RuntimeError: Died.\nOSError: no GPU.\nSee this."
+
+
+def test_private_parts_of_ray_are_used_in_one_module_and_only_the_tested_minor_version_is_allowed():
+    private = re.compile(r"\bray(?:\.\w+)*\._[a-z]|from ray\S* import _")
+    assert [file.name for file in (ROOT / "pipeline").rglob("*.py") if private.search(file.read_text())] == [
+        "ray_compat.py"
+    ]
+    major, minor, _ = map(int, version("ray").split("."))
+    assert (
+        f'>={major}.{minor},<{major}.{minor + 1}"' in re.search(r'"ray\[.*', (ROOT / "pyproject.toml").read_text())[0]
+    )
 
 
 def test_progress_is_plain_lines_with_the_time_left_when_not_on_a_terminal(capsys, monkeypatch):

@@ -8,30 +8,11 @@ import torch
 
 from pipeline import load_prior
 from pipeline.diffusion.sde import DDPM, EDM, VE, VP, SubVP
-from pipeline.networks.prior import Card, storable
-from pipeline.networks.unet import UNetArchitecture
-from pipeline.training.feed import Batch, slot_range
+from pipeline.networks.prior import storable
+from pipeline.training.batch import Batch, slot_range
 from pipeline.training.learner import Learner, Recipe
 from tests.networks.models import NCSNPP, save_diffusers
-from tests.support import crop
-
-IMAGES = np.stack([crop(index, 8, 8) * 255 for index in range(8)]).astype(np.uint8)
-DEVICES = [
-    "cpu",
-    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")),
-]
-
-
-def learner(sde=None, loss="gamma_squared", prediction="edm", device="cpu", precision=torch.float32):
-    network = UNetArchitecture(widths=(8, 16), blocks=1, attention=(1,))
-    card = Card(network=network, sde=sde or VP(), prediction=prediction, channels=3, size=(8, 8), classes=("a", "b"))
-    return Learner(
-        Recipe(card, loss, steps=6, batch_size=8, learning_rate=1e-2, seed=0), torch.device(device), precision
-    )
-
-
-def batch(step):
-    return Batch(step, 0, IMAGES, np.arange(8) % 2)
+from tests.training.learners import batch, learner
 
 
 def test_three_steps_of_ema_with_a_resume_equal_the_average_worked_out_by_hand():
@@ -66,9 +47,8 @@ def test_every_process_trains_with_every_loss_and_prediction(sde, loss, predicti
     assert 0 < current.network.head.weight.abs().max() < 1
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_mixed_precision_gives_nearly_the_same_loss(device):
-    exact, mixed = (learner(device=device, precision=precision) for precision in (torch.float32, torch.bfloat16))
+def test_mixed_precision_gives_nearly_the_same_loss():
+    exact, mixed = (learner(precision=precision) for precision in (torch.float32, torch.bfloat16))
     for step in (1, 2, 3):
         torch.testing.assert_close(mixed.step(batch(step)), exact.step(batch(step)), rtol=0.05, atol=0)
 
@@ -96,10 +76,9 @@ def test_an_example_has_the_same_noise_however_the_step_is_divided():
     assert len(expected[1].flatten(1).unique(dim=0)) == 50
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_the_loss_scale_of_fp16_comes_back(device):
-    first, second = (learner(device=device, precision=torch.float16) for _ in range(2))
-    first._scaler.load_state_dict(first._scaler.state_dict() | {"scale": 8.0})
+def test_the_loss_scale_of_fp16_comes_back():
+    first, second = (learner(precision=torch.float16) for _ in range(2))
+    first.set_loss_scale(8)
     first.step(batch(1))
     second.resume(first.state(), first.ema.network.state_dict())
     assert second._scaler.state_dict() == first._scaler.state_dict()
@@ -127,7 +106,7 @@ def test_more_memory_holds_more_examples():
 @pytest.mark.parametrize("fault", [torch.nan, torch.inf])
 def test_an_overflow_of_fp16_in_one_optimisers_gradient_skips_the_whole_step(layer, fault):
     current = learner(precision=torch.float16)
-    current._scaler.load_state_dict(current._scaler.state_dict() | {"scale": 8.0})
+    current.set_loss_scale(8)
     current.step(batch(1))
     before = {name: each.clone() for name, each in current.network.state_dict().items()}
     current._optimisers[layer].param_groups[0]["params"][-1].register_hook(lambda gradient: gradient + fault)

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -67,6 +68,8 @@ def test_mlflow_gets_the_config_the_digest_the_metrics_and_previews(trained, tmp
         "38",
     )
     assert len(params["dataset.digest"]) == 64
+    datasets = {each.tags[0].value: each.dataset.digest for each in run.inputs.dataset_inputs}
+    assert (datasets.keys(), datasets["training"]) == ({"training", "validation"}, params["dataset.digest"][:32])
     assert [point.step for point in client.get_metric_history(trained.run_id, "loss")] == list(range(1, 9))
     assert [point.step for point in client.get_metric_history(trained.run_id, "validation_error")] == [2, 4, 6, 8]
     assert run.data.metrics["images_per_second"] > 0
@@ -167,6 +170,13 @@ def test_nan_on_one_rank_stops_all_and_the_resumed_run_has_the_weights_of_one_wi
     assert [point.step for point in Tracking().client.get_metric_history(resumed.run_id, "loss")] == list(range(1, 9))
 
 
+def test_a_run_that_diverges_but_stays_finite_stops_and_gets_no_alias(settings, capsys):
+    arguments = [f"input={settings['input']}", "name=diverged", "network.preset=tiny", "steps=30", "workers=1"]
+    assert main(["train", *arguments, "batch_size=8", "learning_rate=1"]) == 1
+    assert re.search(r"grown to \S+ times .* lower learning_rate than 1\.", capsys.readouterr().err)
+    assert not Tracking().client.search_registered_models("name = 'diverged'")
+
+
 def test_a_registered_prior_loads_through_pyfunc(trained):
     mlflow.set_tracking_uri(Tracking().uri)
     try:
@@ -260,7 +270,10 @@ def test_evaluate_ranks_an_early_checkpoint_a_late_one_and_the_hubs_prior(cifar_
     tags = Tracking().client.get_model_version("cifar", "1").tags
     assert float(tags["evaluate.denoising_error"]) == late
     assert (tags["evaluate.images"], tags["evaluate.size"], tags.get("evaluate.psnr")) == ("12", "32", None)
-    assert Tracking().client.get_run(tags["evaluate.run_id"]).data.tags["scorepipe.model"] == "models:/cifar/1"
+    run = Tracking().client.get_run(tags["evaluate.run_id"])
+    assert run.data.tags["scorepipe.model"] == "models:/cifar/1"
+    assert Tracking().client.get_logged_model(run.inputs.model_inputs[0].model_id).params["uri"] == "models:/cifar/1"
+    assert run.inputs.dataset_inputs[0].dataset.name.endswith("cifar10/test-*")
 
 
 def test_promoting_a_checkpoint_registers_it_once(trained):

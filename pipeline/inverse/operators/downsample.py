@@ -1,10 +1,15 @@
+import functools
+import math
 from typing import Literal
 
+import torch
 from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
 from pipeline.inverse.operators.base import Operator, Shape, Tensors, image_shape
+
+_PIXELS_A_MATRIX = 512
 
 
 class Downsample(Operator):
@@ -20,6 +25,9 @@ class Downsample(Operator):
         if self.filter == "area":
             return functional.avg_pool2d(x, self.factor, ceil_mode=True)
         height, width = (-(-side // self.factor) for side in x.shape[2:])
+        if not x.is_cpu:
+            # CUDA's own kernel runs out of shared memory from a factor of 48, and its gradient is not deterministic.
+            return _shrunk_rows(_shrunk_rows(x, width).mT, height).mT
         if width == 1:
             # On the CPU, torch 2.13 gives wrong values when it shrinks the height of a result one pixel wide.
             return _bicubic(_bicubic(x, x.shape[2], 1).mT, 1, height).mT
@@ -35,3 +43,27 @@ class Downsample(Operator):
 
 def _bicubic(x: Tensor, height: int, width: int) -> Tensor:
     return functional.interpolate(x, (height, width), mode="bicubic", antialias=True)
+
+
+def _shrunk_rows(x: Tensor, width: int) -> Tensor:
+    """The same filter along the last axis, as matrix products."""
+    blocks = _filter_blocks(x.shape[-1], width, x.dtype, x.device)
+    return torch.cat([x[..., columns].flatten(0, -2) @ block for columns, block in blocks], 1).unflatten(
+        0, x.shape[:-1]
+    )
+
+
+@functools.lru_cache(maxsize=8)
+@torch.inference_mode(False)
+def _filter_blocks(before: int, after: int, dtype: torch.dtype, device: torch.device) -> list[tuple[slice, Tensor]]:
+    """The band of the filter's matrix, cut into dense blocks, each with the input pixels that it reads."""
+    scale, blocks = before / after, []
+    for first in range(0, after, _PIXELS_A_MATRIX):
+        last = min(after, first + _PIXELS_A_MATRIX)
+        start, stop = max(0, math.floor((first - 2) * scale)), min(before, math.ceil((last + 2) * scale))
+        inputs, outputs = (torch.arange(*span, dtype=torch.float64) + 0.5 for span in ((start, stop), (first, last)))
+        t = (inputs[:, None] / scale - outputs).abs().clamp_max(2)
+        # Keys' cubic convolution kernel, with a = -1/2.
+        weights = torch.where(t < 1, (1.5 * t - 2.5) * t**2 + 1, ((2.5 - 0.5 * t) * t - 4) * t + 2)
+        blocks.append((slice(start, stop), (weights / weights.sum(dim=0)).to(device, dtype)))
+    return blocks

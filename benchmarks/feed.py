@@ -1,0 +1,110 @@
+"""How fast one reader feeds training: from loose files on a slow object store, and from a very large dataset.
+
+    SCOREPIPE_TEST_SERVERS=FOLDER python -m benchmarks.feed DATA
+
+DATA holds cifar10/, and FOLDER holds SeaweedFS's `weed`. The exit code is 1 if a target is missed.
+"""
+
+import argparse
+import os
+import socket
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from pipeline.data.prefetch import prefetched
+from pipeline.data.sources import Piece, find_images, read_piece
+from pipeline.data.storage import Location
+from pipeline.training.catalogue import Catalogue, _scan
+from pipeline.training.feed import Feed
+from tests.servers import free_port, servers
+from tests.support import ROOT
+
+LATENCY, IMAGES, SIDECARS, SERIAL, ROUNDS = 0.02, 4000, 1000, 100, 3
+LEAST_IMAGES_A_SECOND, MOST_GROWTH = 1000, 1.5
+SHAPE = (3, 32, 32)
+
+
+def timed(work):
+    began = time.perf_counter()
+    result = work()
+    return result, time.perf_counter() - began
+
+
+def loose_files(count, root=None, pieces=None, checksums=None):
+    """The catalogue of so many image files."""
+    zeros = np.zeros(count, np.int32)
+    table = (
+        pa.Table.from_pylist([piece._asdict() for piece in pieces]) if pieces else pa.table({"name": pa.nulls(count)})
+    )
+    shapes, checksums = np.broadcast_to(SHAPE, (count, 3)), zeros if checksums is None else checksums
+    return Catalogue(root, table, np.arange(count, dtype=np.int32), zeros, checksums, zeros, shapes, zeros, (), [])
+
+
+def object_store(data):
+    cells = [cell for file in sorted(data.glob("cifar10/train-*")) for cell in pq.read_table(file)["image"].to_pylist()]
+    files = {f"{index}.png": cell["bytes"] for index, cell in enumerate(cells[:IMAGES])}
+    files |= {f"{index}.txt": b"a caption" for index in range(SIDECARS)}
+    with servers() as here:
+        os.environ |= here.start_s3()
+        near, port = Location.parse("s3://scorepipe/images", "input"), free_port()
+        list(prefetched(near, lambda name: (near / name).write(files[name]), files))
+        link = [
+            sys.executable,
+            "-m",
+            "tests.slow_link",
+            port,
+            os.environ["AWS_ENDPOINT_URL"].rpartition(":")[2],
+            LATENCY,
+        ]
+        here.launch("link", list(map(str, link)), cwd=ROOT)
+        here.until("link", lambda: socket.create_connection(("127.0.0.1", port)).close() is None)
+        os.environ["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{port}"
+
+        source, seconds = timed(lambda: find_images(Location.parse("s3://scorepipe/images", "input")))
+        print(f"Listing {IMAGES:,} images, and telling {SIDECARS:,} other files from them: {seconds:.1f} s")
+        _, seconds = timed(lambda: [list(read_piece(source.root, Piece(f"{each}.png"))) for each in range(SERIAL)])
+        serial = SERIAL / seconds
+        (scanned,), seconds = timed(lambda: list(_scan(source.root, source.pieces, 0, by_pixels=False)))
+        print(f"One file after another: {serial:.0f} images a second\nThe first pass: {IMAGES / seconds:,.0f}")
+        feed = Feed(loose_files(IMAGES, source.root, source.pieces, scanned.images[:, 2]), SHAPE, patches=False, seed=0)
+        speeds = [IMAGES / timed(lambda: feed.examples(np.arange(IMAGES)))[1] for _ in range(ROUNDS)]
+    rounds = ", ".join(f"{each:,.0f}" for each in speeds)
+    print(f"Training's blocks: {median(speeds):,.0f} (rounds: {rounds}), {median(speeds) / serial:.0f} times as many")
+    return median(speeds) >= LEAST_IMAGES_A_SECOND
+
+
+def block_seconds(feed):
+    """To find the images of a block, at places all over the first ten epochs."""
+    starts = np.random.default_rng(0).integers(10 * len(feed.catalogue), size=40 if feed.sectioned else 3)
+    order, block = feed.order, np.arange(feed.block_examples)
+    return median(timed(lambda start=start: order.at(start + block))[1] for start in starts)
+
+
+def growth():
+    seconds = []
+    for count in (10**5, 10**6, 10**7):
+        feed = Feed(loose_files(count), SHAPE, patches=False, seed=0)
+        seconds.append(block_seconds(feed))
+        whole = block_seconds(replace(feed, sectioned=False))
+        print(
+            f"{count:>10,} images: {1000 * seconds[-1]:.1f} ms a block, against {1000 * whole:,.0f} ms in one section"
+        )
+    return max(seconds) <= MOST_GROWTH * seconds[0]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=Path)
+    met = [object_store(parser.parse_args().data), growth()]
+    sys.exit(0 if all(met) else "A target is missed.")
+
+
+if __name__ == "__main__":
+    main()

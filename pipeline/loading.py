@@ -1,0 +1,18 @@
+"""A prior from anywhere that a job's `model` may name."""
+
+from pathlib import Path
+
+from pipeline.networks import loading
+from pipeline.networks.prior import Prior
+
+
+def load_prior(source: str | Path) -> Prior:
+    """Load `builtin:photo`, a folder, a checkpoint file, `hf://owner/repo`, `models:/name@alias`, `runs:/RUN/step-N`,
+    or a prior folder on object storage. Only the last three import MLflow.
+    """
+    text = str(source)
+    if text.startswith(("models:", "runs:")) or ("://" in text and not text.lower().startswith("hf://")):
+        from pipeline.runtime import registry
+
+        return registry.pin(text).prior
+    return loading.load_prior(source)

@@ -1,0 +1,101 @@
+"""Names, listings and reading on SeaweedFS's S3."""
+
+import os
+import threading
+import time
+from itertools import pairwise
+
+import pytest
+from pyarrow.fs import FileSelector
+
+from pipeline.data import storage
+from pipeline.data.lease import leased
+from pipeline.data.prefetch import prefetched
+from pipeline.data.sources import find_images, read_piece, read_pieces
+from pipeline.data.storage import CONCURRENT_REQUESTS, Location, list_input
+from pipeline.errors import Refused
+from tests.servers import servers
+from tests.support import crop, png
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _s3():
+    if not os.environ.get("SCOREPIPE_TEST_SERVERS"):
+        pytest.skip("SCOREPIPE_TEST_SERVERS does not name a folder with weed")
+    with servers() as here, pytest.MonkeyPatch.context() as patch:
+        for name, value in here.start_s3().items():
+            patch.setenv(name, value)
+        yield
+
+
+def s3(path):
+    return Location.parse(f"s3://scorepipe/{path}", "input")
+
+
+@pytest.mark.parametrize(
+    ("typed", "key"),
+    [
+        *((name, name) for name in ("batch#2", "box 7", "été/写真", "100%", "a+b&c=d;[1]", "50%off")),
+        ("old%20style", "old style"),
+        ("what%3F?region=us-east-1", "what?"),
+    ],
+)
+def test_a_key_is_the_one_that_was_typed(typed, key):
+    (s3(f"names/{typed}") / "a b#é.png").write(png(crop(0)))
+    stored = s3("").filesystem.get_file_info(FileSelector("scorepipe/names", recursive=True))
+    assert f"scorepipe/names/{key}/a b#é.png" in [each.path for each in stored]
+    source = find_images(s3(f"names/{typed}"))
+    assert [entry.id for entries in read_pieces(source.root, source.pieces) for entry in entries] == ["a b#é.png"]
+
+
+@pytest.mark.parametrize("uri", ["s3://scorepipe/what?", "s3://scorepipe/a?.png", "s3://scorepipe#2"])
+def test_a_uri_that_may_mean_two_things_is_refused(uri):
+    with pytest.raises(Refused, match=r"write (# as %23|%3F)"):
+        Location.parse(uri, "input")
+
+
+def test_a_pattern_lists_only_the_folders_that_may_match(monkeypatch):
+    for name in ("train-0/a/b.png", "train-1.png", "test/a.png", "trains/a.png"):
+        s3(f"patterns/{name}").write(b"x")
+    listed, files_below = [], storage.files_below
+    monkeypatch.setattr(storage, "files_below", lambda root: listed.append(root.name) or files_below(root))
+    assert list_input(s3("patterns/train-*")).names == ["train-0/a/b.png", "train-1.png"]
+    assert listed == ["train-0"]
+
+
+def test_files_that_are_fetched_ahead_come_in_order_and_as_they_are_read_alone(monkeypatch):
+    files = {f"class {index % 3}/{index}": png(crop(index, 8 + index % 9)) for index in range(150)}
+    root = s3("loose")
+    list(prefetched(root, lambda name: (root / name).write(files.get(name, b"text")), [*files, "notes.txt"]))
+    monkeypatch.setattr("pipeline.data.sources.MAX_PREFETCHED_BYTES", sorted(map(len, files.values()))[75])
+    source = find_images(root)
+    entries = [entry for each in read_pieces(root, source.pieces) for entry in each]
+    assert [(entry.id, entry.content) for entry in entries] == sorted(files.items())
+    assert entries[:5] == [entry for piece in source.pieces[:5] for entry in read_piece(root, piece)]
+
+
+def test_requests_overlap_and_only_a_bounded_number_run_ahead():
+    together, begun = threading.Barrier(CONCURRENT_REQUESTS), []
+
+    def fetch(item):
+        begun.append(item)
+        return together.wait(30) if item < CONCURRENT_REQUESTS else item
+
+    results = prefetched(s3("any"), fetch, range(10**6))
+    next(results)
+    results.close()
+    assert CONCURRENT_REQUESTS <= len(begun) <= 2 * CONCURRENT_REQUESTS
+
+
+def test_a_lease_writes_no_name_twice_in_a_second(monkeypatch):
+    writes, write = [], Location.write
+    monkeypatch.setattr(
+        Location, "write", lambda file, content: writes.append((file, time.time())) or write(file, content)
+    )
+    with leased(s3("leased"), "output", print) as lease:
+        while len(writes) < 4:
+            lease.confirm()
+    pulses = [at for file, at in writes if file.name.endswith(".pulse")]
+    assert min(later - earlier for earlier, later in pairwise(pulses)) > 1
