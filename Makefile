@@ -1,7 +1,7 @@
 PYTHON ?= python3.11
 BIN := .venv/bin
 
-.PHONY: setup demo test test-all lint release-check
+.PHONY: setup demo test test-all gpu-check lint release-check
 
 setup: .venv/.installed
 
@@ -18,6 +18,9 @@ test: setup
 
 test-all: setup
 	$(BIN)/pytest
+
+gpu-check: setup
+	$(BIN)/python -m benchmarks.gpu
 
 lint: setup
 	$(BIN)/ruff check .

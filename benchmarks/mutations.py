@@ -1,4 +1,4 @@
-"""Break the mathematics on purpose, and check that a test fails each time.
+"""Break the mathematics or the use of a GPU on purpose, and check that a test fails each time.
 
     python benchmarks/mutations.py [WORD ...]
 
@@ -118,7 +118,49 @@ FAULTS: dict[tuple[str, str], list[Fault]] = {
         Fault("8 bits of offset for 7", ") + 7", ") + 8"),
         Fault("255 bins for 256", "/ 256)", "/ 255)"),
     ],
+    ("diffusion/randomness.py", "gpu/test_inference.py::test_a_sampler_with_guidance"): [
+        Fault("GPU: noise left on the CPU", "noise.to(like.device, non_blocking=True)", "noise"),
+    ],
+    ("diffusion/randomness.py", "gpu/test_inference.py::test_a_solver_never_waits_between_its_steps"): [
+        Fault("GPU: a wait for each step's noise", ", non_blocking=True)", ")"),
+    ],
+    ("inverse/solvers/conditioning.py", "gpu/test_inference.py::test_a_solver_never_waits_between_its_steps"): [
+        Fault("GPU: a wait in every inner iteration", "if target.is_cpu and not", "if not"),
+    ],
+    ("inverse/operators/blur.py", "gpu/test_inference.py::test_an_operator_and_its_gradient"): [
+        Fault("GPU: a kernel made on the CPU", "radius + 1, dtype=like.dtype, device=like.device)", "radius + 1.0)"),
+    ],
+    (
+        "inverse/operators/downsample.py",
+        "gpu/test_inference.py::test_downsampling_by_any_factor_has_a_deterministic_gradient",
+    ): [
+        Fault("GPU: CUDA's own antialiased resize", "if not x.is_cpu:", "if False:"),
+    ],
+    ("inverse/tiling.py", "gpu/test_inference.py::test_each_method_of_auto_and_tiling[tiles]"): [
+        Fault(
+            "GPU: the tiles' weights on the CPU", "torch.arange(self.overlap).to(like)", "torch.arange(self.overlap)"
+        ),
+    ],
+    ("inverse/spectrum.py", "gpu/test_inference.py::test_each_method_of_auto_and_tiling[grey]"): [
+        Fault("GPU: a product that needs Triton", "if x.shape[1] == 1:", "if False:"),
+    ],
+    ("training/learner.py", "gpu/test_training.py::test_a_step_never_waits_for_the_gpu"): [
+        Fault("GPU: the CPU's generator for the GPU", "device=self.generator.device", "device='cpu'"),
+        Fault("GPU: the loss read in every step", "total += loss.detach()", "total += loss.item()"),
+    ],
+    ("training/muon.py", "gpu/test_training.py::test_a_step_never_waits_for_the_gpu"): [
+        Fault("GPU: the loss scaler waits for Muon", "_step_supports_amp_scaling = True", "pass"),
+    ],
+    ("restoration/sampling.py", "gpu/test_tasks.py::test_sampling"): [
+        Fault("GPU: NumPy of a tensor on the GPU", ".cpu().numpy()", ".numpy()"),
+    ],
+    ("restoration/mending.py", "gpu/test_tasks.py::test_restoring_files"): [
+        Fault("GPU: a file's mask left on the CPU", "values[None].to(device)", "values[None]"),
+    ],
 }
+
+CUDA_RULES = "same device|synchronizing CUDA|device type|shared memory|deterministic implementation|C compiler"
+"""What the simulated device says when one of its rules is broken."""
 
 # An editable install points at the working tree, so the process that runs the tests checks what it imported.
 RUN_TESTS = """
@@ -150,7 +192,9 @@ def try_fault(copy: Path, source: str, tests: str, fault: Fault) -> tuple[str, s
         return "SURVIVED", tests
     failed = re.search(r"^FAILED \S+::(\w+)", result.stdout, re.MULTILINE)
     # A crash, such as a NameError, shows that the fault was written badly, and nothing about the tests.
-    if failed and re.search(r"^E +(assert|AssertionError|Failed:|pipeline\.errors\.)", result.stdout, re.MULTILINE):
+    if failed and re.search(
+        rf"^E +(assert|AssertionError|Failed:|pipeline\.errors\.|.*({CUDA_RULES}))", result.stdout, re.MULTILINE
+    ):
         return "caught", failed[1]
     return "CRASHED", result.stdout[-600:] + result.stderr[-600:]
 
@@ -169,7 +213,7 @@ def main() -> int:
         parser.error(f"no fault's name contains any of {words}")
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(folder)
-        for name in ("pipeline", "tests"):
+        for name in ("pipeline", "tests", "examples"):
             shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
         shutil.copy(ROOT / "pyproject.toml", copy)
         for tests in sorted({tests for _, tests, _ in chosen}):

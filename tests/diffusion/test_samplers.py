@@ -276,16 +276,6 @@ def test_fixed_steps_never_read_from_the_device(sde, kind):
     assert kind(steps=3).sample(Recorded(shrink, mix=like), sde, like).is_meta
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@each_kind
-def test_a_gpu_gives_the_cpus_samples(kind):
-    def sample(device):
-        like = torch.zeros(2, 3, 4, 4, device=device)
-        return kind(steps=10).sample(shrink, VP(), like, RowNoise(0, "ab", "sample")).cpu()
-
-    close(sample("cuda"), sample("cpu"), 2e-3)
-
-
 @pytest.mark.parametrize(
     ("kind", "passes"),
     [

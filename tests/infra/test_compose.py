@@ -7,6 +7,7 @@ import re
 import secrets
 import shutil
 import subprocess
+import tomllib
 
 import pytest
 
@@ -96,3 +97,10 @@ def test_the_image_is_pinned_not_roots_and_asks_for_rays_token():
     # Kubernetes can enforce runAsNonRoot only on a number.
     assert int(re.findall(r"^USER (.*)", DOCKERFILE, re.MULTILINE)[-1]) > 0
     assert "RAY_AUTH_MODE=token" in DOCKERFILE.split()
+
+
+def test_the_image_has_a_compiler_gkes_driver_path_and_every_extra_that_a_job_may_need():
+    assert {"gcc", "libc6-dev"} <= set(re.search(r"apt-get install (.*?) &&", DOCKERFILE)[1].split())
+    assert "/usr/local/nvidia/lib64" in re.search(r"LD_LIBRARY_PATH=(\S+)", DOCKERFILE)[1].split(":")
+    extras = tomllib.loads((INFRA.parent / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    assert set(re.search(r"'\.\[(.*)\]'", DOCKERFILE)[1].split(",")) == extras.keys() - {"dev", "benchmarks"}

@@ -10,7 +10,7 @@ import pytest
 import yaml
 from jsonschema import Draft4Validator
 
-from tests.infra.files import OBJECTS, objects, under
+from tests.infra.files import DOCKERFILE, OBJECTS, objects, under
 from tests.support import ROOT
 
 RAY_JOBS = objects("RayJob")
@@ -78,7 +78,7 @@ def test_cluster_asks_for_a_token_scales_gpus_from_zero_and_goes_away(name):
     assert (cluster["enableInTreeAutoscaling"], cluster["autoscalerOptions"]["version"]) == (True, "v2")
     (group,) = cluster["workerGroupSpecs"]
     assert group["minReplicas"] == 0 < group["maxReplicas"]
-    assert next(under("limits", group))["nvidia.com/gpu"] == 1
+    assert next(under("limits", group))["nvidia.com/gpu"] == {"train": 4, "restore": 1, "retrain-template": 2}[name]
     assert spec["shutdownAfterJobFinishes"]
     assert spec["backoffLimit"] > 0
 
@@ -87,8 +87,8 @@ def test_cluster_asks_for_a_token_scales_gpus_from_zero_and_goes_away(name):
 def test_head_and_workers_outlast_a_last_checkpoint(name):
     head, worker = (template["spec"] for template in under("template", RAY_JOBS[name]))
     assert next(under("command", head)) == ["python", "infra/stop_drivers.py"]
-    program, seconds = next(under("command", worker))
-    assert program == "sleep"
+    assert not list(under("preStop", worker)), "it would delay the SIGTERM at which Ray drains the node"
+    seconds = re.search(r"RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S=(\d+)", DOCKERFILE)[1]
     assert 60 <= int(seconds) < min(pod["terminationGracePeriodSeconds"] for pod in (head, worker))
 
 
@@ -96,8 +96,9 @@ def test_head_and_workers_outlast_a_last_checkpoint(name):
 def test_the_job_asks_for_the_workers_that_its_cluster_can_add(name):
     job = RAY_JOBS[name]["spec"]
     (group,) = job["rayClusterSpec"]["workerGroupSpecs"]
-    cores = group["template"]["spec"]["containers"][0]["resources"]["limits"]["cpu"]
-    assert f"device=cuda autoscale=true workers={group['maxReplicas']} worker_cores={cores} " in job["entrypoint"]
+    limits = group["template"]["spec"]["containers"][0]["resources"]["limits"]
+    workers, cores = group["maxReplicas"] * limits["nvidia.com/gpu"], limits["cpu"] // limits["nvidia.com/gpu"]
+    assert f"device=cuda autoscale=true workers={workers} worker_cores={cores} " in job["entrypoint"]
 
 
 def test_every_container_is_unprivileged_and_runs_the_same_image():

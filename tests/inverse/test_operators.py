@@ -142,15 +142,6 @@ def test_calls_never_read_to_the_host(name, size):
     assert observed is None or observed.expand_as(y).is_meta
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@each_operator
-def test_gpu_agrees_with_cpu(name):
-    operator, x, tensors = batch(name, 33, 47, dtype=torch.float32)
-    on_gpu = value_and_gradient(operator, x.cuda(), {column: each.cuda() for column, each in tensors.items()})
-    for got, expected in zip(on_gpu, value_and_gradient(operator, x, tensors), strict=True):
-        torch.testing.assert_close(got.cpu(), expected, rtol=1e-4, atol=1e-4 * expected.abs().max().item())
-
-
 @each_operator
 def test_what_degrade_stores_is_what_restore_inverts(name):
     operator, x, tensors = batch(name, 12, 18)

@@ -300,13 +300,3 @@ def test_descent_does_not_read_from_the_device():
     problem = moved(measured(SATURATION), "meta")
     x = problem.blank()
     assert descend(problem, x, x[0], x, torch.randn_like).is_meta
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@each_solver
-@pytest.mark.parametrize("operator", [Blur(), SATURATION, Operator.parse("jpeg")], ids=lambda each: each.kind)
-def test_a_gpu_gives_the_cpus_result(solver, operator):
-    problem, prior = measured(operator), random_prior().place(torch.device("cuda"))
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        x = solve(prior, moved(problem, "cuda"), solver, seed=0, ids="abc").x
-    torch.testing.assert_close(x.cpu(), run(problem, solver).x, atol=1 / 255, rtol=0)

@@ -1,0 +1,1 @@
+"""The CUDA tests and the GPU benchmarks, as one table."""

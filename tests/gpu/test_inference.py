@@ -1,0 +1,157 @@
+"""Every operator, solver, sampler and network gives the CPU's result on a GPU."""
+
+import pytest
+import torch
+
+from pipeline import load_prior
+from pipeline.diffusion.guidance import clipped, labelled
+from pipeline.diffusion.likelihood import bits_per_dimension
+from pipeline.diffusion.randomness import RowNoise
+from pipeline.diffusion.samplers import AnySampler
+from pipeline.inverse.noise import Gaussian, Grain, Poisson, PoissonGaussian
+from pipeline.inverse.operators import Blur, Downsample, Identity, Mask, Operator
+from pipeline.inverse.solve import solve
+from pipeline.inverse.solvers import DPS, Auto
+from pipeline.networks.adm import ADMArchitecture
+from pipeline.networks.engine import tune
+from pipeline.networks.prior import Card, Prior
+from pipeline.settings import members
+from tests.gpu.checks import assert_near, never_waiting
+from tests.inverse.test_operators import batch, each_operator, value_and_gradient
+from tests.inverse.test_solvers import SATURATION, each_solver, measured, moved, random_prior
+from tests.support import small_prior
+
+LEVEL = 1 / 255
+GRAIN = Grain(sigma=0.05, spectrum=[[4, 3, 2, 1, 1, 0.5, 0.2, 0.1]] * 3)
+CPU = torch.device("cpu")
+
+
+def photo():
+    return load_prior("builtin:photo")
+
+
+def adm():
+    options = {"scale_shift": True, "resampling": "block", "learned_variance": True, "head_width": 16}
+    network = ADMArchitecture(time_features=32, widths=(32, 32), blocks=1, attention=(1,), **options)
+    card = Card(network=network, sde={"kind": "ddpm"}, prediction="noise", channels=3, size=(8, 8))
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        return Prior(card, card.build())
+
+
+@each_operator
+def test_an_operator_and_its_gradient(cuda, name):
+    operator, x, tensors = batch(name, 33, 47, dtype=torch.float32)
+    on_gpu = value_and_gradient(operator, x.to(cuda), {column: each.to(cuda) for column, each in tensors.items()})
+    for got, expected in zip(on_gpu, value_and_gradient(operator, x, tensors), strict=True):
+        assert_near(got, expected)
+
+
+@pytest.mark.parametrize(("factor", "size"), [(2, (1, 5)), (3, (1700, 7)), (48, (100, 96)), (64, (130, 64))])
+def test_downsampling_by_any_factor_has_a_deterministic_gradient(cuda, factor, size):
+    x, operator = torch.rand(2, 3, *size, generator=torch.Generator().manual_seed(0)), Downsample(factor=factor)
+    torch.use_deterministic_algorithms(True)
+    try:
+        on_gpu = value_and_gradient(operator, x.to(cuda), {})
+    finally:
+        torch.use_deterministic_algorithms(False)
+    for got, expected in zip(on_gpu, value_and_gradient(operator, x, {}), strict=True):
+        assert_near(got, expected)
+
+
+def assert_solved_alike(cuda, make_prior, problem, solver, **options):
+    options |= {"seed": 0, "ids": range(len(problem.y))}
+    on_cpu = solve(make_prior().place(CPU), problem, solver, **options)
+    on_gpu = solve(tune(make_prior(), cuda, torch.float32), moved(problem, cuda), solver, **options)
+    assert on_gpu.details == on_cpu.details
+    assert_near(on_gpu.x, on_cpu.x, LEVEL)
+    if on_cpu.spread is not None:
+        torch.testing.assert_close(on_gpu.spread.cpu(), on_cpu.spread, rtol=0, atol=LEVEL)
+
+
+@each_solver
+@pytest.mark.parametrize("operator", [Blur(), SATURATION, Operator.parse("jpeg")], ids=lambda each: each.kind)
+def test_a_solver(cuda, solver, operator):
+    assert_solved_alike(cuda, random_prior, measured(operator), solver)
+
+
+SHORT, SHARPENED = Auto(steps=2), Auto(steps=4, sharpen=True)
+WAYS = {
+    "denoising": (photo, measured(Identity()), SHORT, {}),
+    "grain": (photo, measured(Identity(), noise=GRAIN), SHORT, {}),
+    "grey": (photo, measured(Blur(sigma=1), (1, 8, 12)), SHORT, {}),
+    "one pixel": (photo, measured(Blur(sigma=1), (3, 1, 1)), SHORT, {}),
+    "exact mask": (photo, measured(Mask(), noise=Gaussian(sigma=0)), SHORT, {}),
+    "grey with a prior of whole images": (random_prior, measured(Downsample(), (1, 8, 12)), SHORT, {}),
+    "colour with a grey prior": (lambda: random_prior(1), measured(Mask()), SHORT, {}),
+    "sharpened mask": (random_prior, measured(Mask()), SHARPENED, {}),
+    "faint noise": (random_prior, measured(Downsample(), noise=Gaussian(sigma=0.01)), SHARPENED, {}),
+    "shot noise": (random_prior, measured(Blur(), noise=PoissonGaussian(peak=50, sigma=0.01)), SHORT, {}),
+    "draws": (random_prior, measured(Mask()), Auto(steps=1), {"samples": 2}),
+    "phases": (random_prior, measured(Operator.parse("fourier_magnitude")), Auto(steps=1, runs=2), {"samples": 2}),
+    "tiles": (random_prior, measured(Blur(sigma=1), (3, 70, 9), rows=1), DPS(steps=2), {"tile": 64}),
+}
+
+
+@pytest.mark.parametrize("name", WAYS)
+def test_each_method_of_auto_and_tiling(cuda, name):
+    make_prior, problem, solver, options = WAYS[name]
+    assert_solved_alike(cuda, make_prior, problem, solver, **options)
+
+
+@each_solver
+def test_a_solver_never_waits_between_its_steps(cuda, solver):
+    prior, problem = tune(random_prior(), cuda), moved(measured(Mask(), noise=Poisson(peak=50)), cuda)
+    steps = []
+
+    def on_progress(share):
+        steps.append(share)
+        torch.cuda.set_sync_debug_mode("error")
+
+    with never_waiting():
+        torch.cuda.set_sync_debug_mode("default")
+        solve(prior, problem, solver, seed=0, ids="abc", on_progress=on_progress)
+    assert steps[0] < 1
+
+
+@pytest.mark.parametrize("kind", members(AnySampler))
+def test_a_sampler_with_guidance(cuda, kind):
+    sampler = kind(steps=4, **{"tolerance": 0.01} if "tolerance" in kind.model_fields else {})
+
+    def sample(device):
+        prior = small_prior(classes=("a", "b")).place(device)
+        denoiser = clipped(labelled(prior, torch.arange(2, device=device), 2.0))
+        like = torch.empty(2, 3, 4, 4, device=device)
+        return sampler.sample(denoiser, prior.card.sde, like, RowNoise(0, "ab", "sample"))
+
+    assert_near(sample(cuda), sample(CPU), 2 * LEVEL)
+
+
+def test_the_likelihood(cuda):
+    def bits(device):
+        images = torch.linspace(0, 1, 96, device=device).reshape(2, 3, 4, 4)
+        return bits_per_dimension(
+            lambda x, sigma, label=None: x / (1 + sigma.reshape(-1, 1, 1, 1) ** 2),
+            sde,
+            images,
+            RowNoise(0, "ab", "bits"),
+        )
+
+    sde = small_prior().card.sde
+    torch.testing.assert_close(bits(cuda).cpu(), bits(CPU), rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("make_prior", [small_prior, photo, adm])
+@pytest.mark.parametrize(
+    ("precision", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 0.02), (torch.float16, 0.005)], ids=str
+)
+@pytest.mark.parametrize("size", [(8, 12), (1, 1)], ids=str)
+def test_a_tuned_network_and_its_gradient(cuda, make_prior, precision, tolerance, size):
+    def run(prior, device):
+        x = RowNoise(0, "ab", "x")(torch.empty(2, 3, *size, device=device)).requires_grad_()
+        value = prior(x, torch.tensor([0.1, 2.0], device=device))
+        return value.detach().cpu(), torch.autograd.grad(value, x, x.detach().flip(0))[0].cpu()
+
+    for got, expected in zip(run(tune(make_prior(), cuda, precision), cuda), run(make_prior(), CPU), strict=True):
+        assert got.dtype == torch.float32
+        assert (got - expected).norm() < tolerance * expected.norm()

@@ -1,0 +1,17 @@
+"""A batch of measurements takes a second longer while a file named `slow` lies in the home folder."""
+
+import time
+from pathlib import Path
+
+from pipeline.restoration.restoring import Restoring
+
+_restore = Restoring.__call__
+
+
+def _paced(self, rows, bench):
+    if (Path.home() / "slow").exists():
+        time.sleep(1)
+    return _restore(self, rows, bench)
+
+
+Restoring.__call__ = _paced
