@@ -55,6 +55,7 @@ spec:
         maxReplicas: 8
         template:
           spec:
+            # There is no preStop hook: it would hold back the SIGTERM at which Ray drains the node.
             terminationGracePeriodSeconds: 150
             automountServiceAccountToken: false
             tolerations:
@@ -68,6 +69,3 @@ spec:
                   - secretRef: {name: s3}
                 resources:
                   limits: {cpu: 7, memory: 24Gi, nvidia.com/gpu: 1}
-                lifecycle:
-                  preStop:   # the driver cannot save without its workers
-                    exec: {command: [sleep, "120"]}

@@ -55,9 +55,10 @@ spec:
     workerGroupSpecs:
       - groupName: gpu
         minReplicas: 0
-        maxReplicas: 2   # training waits for all of them
+        maxReplicas: 1
         template:
           spec:
+            # There is no preStop hook: it would hold back the SIGTERM at which Ray drains the node.
             terminationGracePeriodSeconds: 150
             automountServiceAccountToken: false
             tolerations:
@@ -70,10 +71,8 @@ spec:
                   - configMapRef: {name: scorepipe}
                   - secretRef: {name: s3}
                 resources:
-                  limits: {cpu: 7, memory: 24Gi, nvidia.com/gpu: 1}
-                lifecycle:
-                  preStop:   # the driver cannot save without its workers
-                    exec: {command: [sleep, "120"]}
+                  # Within a pod, NCCL copies from GPU to GPU. Between pods it goes over TCP.
+                  limits: {cpu: 14, memory: 48Gi, nvidia.com/gpu: 2}
 ---
 apiVersion: batch/v1
 kind: CronJob

@@ -4,7 +4,7 @@ kind: RayJob
 metadata: {name: train, namespace: scorepipe}
 spec:
   entrypoint: >-
-    python jobs/train.py configs/train-gpus.yaml device=cuda autoscale=true workers=4 worker_cores=7
+    python jobs/train.py configs/train-gpus.yaml device=cuda autoscale=true workers=8 worker_cores=7
     input=s3://my-bucket/cifar10/train name=cifar10 checkpoints=s3://my-bucket/checkpoints
   backoffLimit: 3   # each retry resumes, on a new cluster
   shutdownAfterJobFinishes: true
@@ -52,9 +52,10 @@ spec:
     workerGroupSpecs:
       - groupName: gpu
         minReplicas: 0
-        maxReplicas: 4   # training waits for all of them
+        maxReplicas: 2   # training waits for all of them
         template:
           spec:
+            # There is no preStop hook: it would hold back the SIGTERM at which Ray drains the node.
             terminationGracePeriodSeconds: 150
             automountServiceAccountToken: false
             tolerations:
@@ -67,7 +68,5 @@ spec:
                   - configMapRef: {name: scorepipe}
                   - secretRef: {name: s3}
                 resources:
-                  limits: {cpu: 7, memory: 24Gi, nvidia.com/gpu: 1}
-                lifecycle:
-                  preStop:   # the driver cannot save without its workers
-                    exec: {command: [sleep, "120"]}
+                  # Within a pod, NCCL copies from GPU to GPU. Between pods it goes over TCP.
+                  limits: {cpu: 28, memory: 96Gi, nvidia.com/gpu: 4}
