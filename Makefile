@@ -1,7 +1,7 @@
 PYTHON ?= python3.11
 BIN := .venv/bin
 
-.PHONY: setup demo test test-all gpu-check lint release-check
+.PHONY: setup demo test test-slow test-all gpu-check lint release-check
 
 setup: .venv/.installed
 
@@ -14,10 +14,13 @@ demo: setup
 	$(BIN)/scorepipe demo
 
 test: setup
-	$(BIN)/pytest -m 'not slow'
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m 'not slow' --numprocesses 2 --dist loadfile
 
-test-all: setup
-	$(BIN)/pytest
+# One at a time, since each keeps two cores busy with Ray's processes.
+test-slow: setup
+	$(BIN)/pytest -m slow
+
+test-all: test test-slow
 
 gpu-check: setup
 	$(BIN)/python -m benchmarks.gpu

@@ -1,8 +1,6 @@
 """`scorepipe evaluate`, for `ray job submit --working-dir . -- python jobs/evaluate.py [CONFIG.yaml] [key=value …]`."""
 
-import sys
-
-from pipeline.cli import main
+from pipeline.cli import command
 
 if __name__ == "__main__":
-    sys.exit(main(["evaluate", *sys.argv[1:]]))
+    command("evaluate")

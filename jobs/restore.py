@@ -1,8 +1,6 @@
 """`scorepipe restore`, for `ray job submit --working-dir . -- python jobs/restore.py [CONFIG.yaml] [key=value …]`."""
 
-import sys
-
-from pipeline.cli import main
+from pipeline.cli import command
 
 if __name__ == "__main__":
-    sys.exit(main(["restore", *sys.argv[1:]]))
+    command("restore")

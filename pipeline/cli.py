@@ -1,13 +1,15 @@
 """Arguments in, exit code out."""
 
 import argparse
-import importlib
+import gc
 import io
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import NoReturn
 
+import pipeline
 from pipeline.errors import Refused, Stopped
 from pipeline.version import __version__
 
@@ -48,30 +50,32 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _run(options: argparse.Namespace) -> int:
-    # The jobs import torch, Ray and MLflow, which takes seconds that `scorepipe --help` need not wait for.
+def _run(options: argparse.Namespace, after_imports: Callable[[], None]) -> int:
+    # A job imports torch, which takes seconds that `scorepipe --help` need not wait for.
     from pipeline.configuration import build_config, describe_keys, read_arguments, to_yaml
-    from pipeline.runtime.console import say
+    from pipeline.runtime.console import say, silent_process
     from pipeline.runtime.plugins import import_plugins
 
     values = read_arguments(options.settings)
     import_plugins(values.get("plugins", []))
-    module = importlib.import_module(f"pipeline.workflows.{options.job}")
-    model = getattr(module, f"{options.job.title()}Config")
+    model = getattr(pipeline, f"{options.job.title()}Config")
     if options.help:
         print(f"scorepipe {options.job} [CONFIG.yaml] [key=value …]\n\n{JOBS[options.job]}\n\n{describe_keys(model)}")
         return DONE
     config = build_config(model, values)
     options.verbose = config.verbose
-    if options.dry_run:
-        print(f"{to_yaml(config.recorded())}# Resources: {config.describe_plan()}")
-        return DONE
-    summary = getattr(module, options.job)(config)
+    with nullcontext() if config.verbose else silent_process():
+        if options.dry_run:
+            print(f"{to_yaml(config.recorded())}# Resources: {config.describe_plan()}")
+            return DONE
+        job = getattr(pipeline, options.job)
+        after_imports()
+        summary = job(config)
     say(str(summary), sys.stdout)
     return summary.exit_code
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def main(arguments: Sequence[str] | None = None, after_imports: Callable[[], None] = lambda: None) -> int:
     options = argparse.Namespace(verbose=False)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -81,7 +85,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if options.job is None:
             parser.print_help()
             return DONE if options.help else REFUSED
-        return _run(options)
+        return _run(options, after_imports)
     except KeyboardInterrupt:
         print("Interrupted. Run the same command again to go on.", file=sys.stderr)
         return FAILED
@@ -96,3 +100,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if foreseen:
             say(f"error: {str(error).rstrip('.')}{storage}." if isinstance(error, OSError) else f"error: {error}")
         return REFUSED if isinstance(error, Refused) else FAILED
+
+
+def command(*job: str) -> NoReturn:
+    """`main` as a whole process."""
+    # Importing torch makes a million objects that stay. Python would search them for garbage again and again, and
+    # once more at exit, which takes a third of a short job's time.
+    gc.disable()
+    code = main([*job, *sys.argv[1:]], after_imports=_collect_only_new_garbage)
+    gc.freeze()
+    sys.exit(code)
+
+
+def _collect_only_new_garbage() -> None:
+    gc.freeze()
+    gc.enable()

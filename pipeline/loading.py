@@ -8,7 +8,7 @@ from pipeline.networks.prior import Prior
 
 def load_prior(source: str | Path) -> Prior:
     """Load `builtin:photo`, a folder, a checkpoint file, `hf://owner/repo`, `models:/name@alias`, `runs:/RUN/step-N`,
-    or a prior folder on object storage. Only the last three import MLflow.
+    or a prior folder on object storage. Only `models:/` and `runs:/` import MLflow.
     """
     text = str(source)
     if text.startswith(("models:", "runs:")) or ("://" in text and not text.lower().startswith("hf://")):

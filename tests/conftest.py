@@ -1,4 +1,4 @@
-"""One Ray for all tests, and a home of their own."""
+"""One Ray for all tests that need it, and a home of their own."""
 
 import logging
 import os
@@ -41,6 +41,18 @@ def cluster(_scratch_home):
     )
     yield
     ray.shutdown()
+
+
+@pytest.fixture(scope="module")
+def inline():
+    """Jobs run in this process, plugins too, unless they name Ray or several workers, whether or not a Ray is up."""
+    from pipeline.workflows.job import BatchConfig
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            BatchConfig, "chosen_engine", lambda self: "ray" if self.engine == "ray" or self.workers == 2 else "inline"
+        )
+        yield
 
 
 @pytest.fixture(scope="session")

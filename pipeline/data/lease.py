@@ -31,6 +31,8 @@ _PREFIX, _CLAIM, _PULSE = ".lease-", ".claim", ".pulse"
 class Lease:
     def __init__(self, folder: Location, what: str) -> None:
         self._folder, self._what, self._host = folder, what, socket.gethostname().encode()
+        self.after_crash = False
+        """Whether the holder before this one never let go."""
         self._take_new_name()
 
     def _take_new_name(self) -> None:
@@ -72,6 +74,7 @@ class Lease:
         """Take the lease, or give the pulses that are in the way."""
         live, files = self._others()
         if not live:
+            self.after_crash |= any(file.name.endswith(_CLAIM) for file in files)
             for file in files:
                 file.discard()
             self.claim.write(self._host)

@@ -18,7 +18,7 @@ from pipeline.networks.prior import Card
 from pipeline.training.batch import Batch
 from pipeline.training.learner import Learner, Recipe
 
-STEPS, IMAGES, SIDE = 4, 4, 16
+STEPS, IMAGES, SIDE = 8, 4, 16
 NOISE = Gaussian(sigma=0.05)
 
 
@@ -44,7 +44,7 @@ def _images() -> np.ndarray:
 
 def training_losses(device: torch.device, precision: torch.dtype) -> np.ndarray:
     card = Card(network=PRESETS["tiny"], sde=EDM(), prediction="edm", channels=3, size=(SIDE, SIDE))
-    learner = Learner(Recipe(card, "edm", STEPS, IMAGES, learning_rate=0.005, seed=0), device, precision)
+    learner = Learner(Recipe(card, "edm", STEPS, IMAGES, learning_rate=0.01, seed=0), device, precision)
     learner.generator = torch.Generator()
     # fp16 would otherwise skip its first steps, while it looks for a scale that does not overflow.
     learner.set_loss_scale(64)

@@ -4,16 +4,12 @@ import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import NamedTuple, Protocol, TypeVar
-
-import numpy as np
-import ray
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from pipeline.data.measurements import Layout, Measurement, read_measurements
-from pipeline.data.rows import Stored, find_key, id_key
+from pipeline.data.rows import Stored
 from pipeline.data.sources import Piece, read_pieces
 from pipeline.data.storage import Location
-from pipeline.runtime.board import Board
 from pipeline.runtime.resources import Plan
 
 MAX_WAITING_PIXELS = 2**24
@@ -24,6 +20,16 @@ class Skipped(NamedTuple):
 
     reader: object
     rows: int
+
+
+class ReaderContext(NamedTuple):
+    stored: Stored | None
+    """The rows of earlier runs."""
+    report: Callable[[Skipped], None]
+
+
+Reader = Callable[[ReaderContext], Iterable[Sequence[Any]]]
+"""Yields batches of rows. A row is anything with an `id`."""
 
 
 class Row(Protocol):
@@ -70,7 +76,6 @@ class Batching:
     rows: int
     pixels: int
     """A batch is full when it has reached either."""
-    stored: "ray.ObjectRef[Stored | None]"
 
     @classmethod
     def of(cls, batch_size: int | str, plan: Plan, total: int, stored: Stored | None = None) -> "Batching":
@@ -79,19 +84,18 @@ class Batching:
         if isinstance(batch_size, int):
             rows, pixels = batch_size, MAX_WAITING_PIXELS
         pending = total - stored.finished if stored and stored.finished < total else total
-        return cls(min(rows, max(1, pending // plan.workers)), pixels, ray.put(stored))
+        return cls(min(rows, max(1, pending // plan.workers)), pixels)
 
     def of_rows_with(self, pixels: int) -> "Batching":
         """For rows that will all be brought to this many pixels."""
         return replace(self, rows=min(self.rows, max(1, self.pixels // pixels)), pixels=MAX_WAITING_PIXELS)
 
-    def batches(self, rows: Iterable[R], board: Board) -> Iterator[list[R]]:
+    def batches(self, rows: Iterable[R], context: ReaderContext) -> Iterator[list[R]]:
         """Rows that share a key, however they are mixed in the input."""
-        stored: Stored | None = ray.get(self.stored)
         waiting: dict[object, list[R]] = {}
         held, skipped = 0, Skipped(None, 0)
         for row in rows:
-            if stored and stored.has(row.id, row.digest):
+            if context.stored and context.stored.has(row.id, row.digest):
                 skipped = Skipped(row.id, skipped.rows + 1)
                 continue
             batch = waiting.setdefault(row.batch_key, [])
@@ -102,39 +106,29 @@ class Batching:
                 ready = waiting.pop(row.batch_key if full else next(iter(waiting)))
                 held -= sum(each.pixels for each in ready)
                 yield ready
-        board.post(skipped, wait=True)
+        context.report(skipped)
         yield from waiting.values()
 
-    def measurements(self, layout: Layout, pieces: Sequence[Piece], board: Board) -> Iterator[list[Measurement]]:
-        return self.batches((row for piece in pieces for row in read_measurements(layout, piece)), board)
+    def measurements(
+        self, layout: Layout, pieces: Sequence[Piece], context: ReaderContext
+    ) -> Iterator[list[Measurement]]:
+        return self.batches((row for piece in pieces for row in read_measurements(layout, piece)), context)
 
-    def draws(self, ids: range, pixels: int, board: Board) -> Iterator[list[Draw]]:
-        return self.batches((Draw(each, pixels) for each in ids), board)
+    def draws(self, ids: range, pixels: int, context: ReaderContext) -> Iterator[list[Draw]]:
+        return self.batches((Draw(each, pixels) for each in ids), context)
 
-    def pictures(self, root: Location, pieces: Sequence[Piece], by_path: bool, board: Board) -> Iterator[list[Picture]]:
+    def pictures(
+        self, root: Location, pieces: Sequence[Piece], by_path: bool, context: ReaderContext
+    ) -> Iterator[list[Picture]]:
         entries = chain.from_iterable(read_pieces(root, pieces, by_path))
         rows = (Picture(each.id, each.content, hashlib.sha256(each.content).hexdigest()) for each in entries)
-        return self.batches(rows, board)
+        return self.batches(rows, context)
 
     def chosen_pictures(
-        self, root: Location, rows: Mapping[Piece, set[tuple[int, int]]], board: Board
+        self, root: Location, rows: Mapping[Piece, set[tuple[int, int]]], context: ReaderContext
     ) -> Iterator[list[Picture]]:
         """By row and checksum. Each is named by its digest, since a training set's ids may repeat."""
         read = zip(rows.values(), read_pieces(root, list(rows)), strict=True)
         entries = (each for chosen, piece in read for each in piece if (each.row, each.checksum) in chosen)
         digests = ((hashlib.sha256(each.content).hexdigest(), each.content) for each in entries)
-        return self.batches((Picture(digest, content, digest) for digest, content in digests), board)
-
-
-def without(
-    done: "ray.ObjectRef[np.ndarray]", reader: Callable[[Board], Iterable[Sequence[R]]], board: Board
-) -> Iterator[list[R]]:
-    """A reader's batches, less the rows whose sorted id keys are `done`. They end early if the pool is halted."""
-    if board.halted():
-        return
-    keys = ray.get(done)
-    for rows in reader(board):
-        if left := [row for row in rows if not len(keys) or find_key(keys, id_key(row.id)) is None]:
-            yield left
-            if board.halted():
-                return
+        return self.batches((Picture(digest, content, digest) for digest, content in digests), context)

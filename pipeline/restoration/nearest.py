@@ -36,9 +36,9 @@ def thumbnail(image: np.ndarray, channels: int, side: int) -> np.ndarray:
 
 
 def _search(
-    root: Location, pieces: Sequence[Piece], shared: "ray.ObjectRef[np.ndarray]", side: int
+    root: Location, pieces: Sequence[Piece], shared: "np.ndarray | ray.ObjectRef[np.ndarray]", side: int
 ) -> Iterator[tuple[list[Neighbour], int, list[tuple[str, str]]]]:
-    queries = ray.get(shared)
+    queries = shared if isinstance(shared, np.ndarray) else ray.get(shared)
     # Whole numbers in float64 add up exactly, so neither the order nor the workers change a result.
     flat, failures = queries.reshape(len(queries), -1).astype(np.float64), []
     norms, best = np.square(flat).sum(axis=1), list[Neighbour]()
@@ -71,13 +71,18 @@ def _nearer(one: list[Neighbour], other: list[Neighbour]) -> list[Neighbour]:
 
 
 def nearest(
-    source: ImageSource, queries: np.ndarray, side: int, cores: int
+    source: ImageSource, queries: np.ndarray, side: int, cores: int | None
 ) -> tuple[list[Neighbour], list[tuple[str, str]]]:
-    """For thumbnails (N, C, H, W). With them come the training images that cannot be read."""
-    shared, best, failures, done = ray.put(queries), list[Neighbour](), [], 0
+    """For thumbnails (N, C, H, W). With them come the training images that cannot be read.
+
+    Ray searches with so many `cores`, and without them, this process does.
+    """
+    shared, best, done = ray.put(queries) if cores else queries, list[Neighbour](), 0
+    failures: list[tuple[str, str]] = []
     readers = [partial(_search, source.root, share, shared, side) for share in source.shares(SHARE)]
     with Meter("Searching the training images", source.count, "images") as meter:
-        for found, count, failed in stream_values(readers, cores, Board()):
+        parts = stream_values(readers, cores, Board()) if cores else (each for read in readers for each in read())
+        for found, count, failed in parts:
             best, done = _nearer(best, found), done + count
             failures += failed
             meter.update(done)

@@ -5,14 +5,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-import ray
-
 from pipeline.data.archive import Scan
 from pipeline.data.images import Unreadable, read_image
-from pipeline.data.rows import Stored
 from pipeline.data.storage import Location, files_below
-from pipeline.restoration.batches import Batching
-from pipeline.runtime.board import Board
+from pipeline.restoration.batches import Batching, ReaderContext
 
 
 @dataclass(frozen=True)
@@ -43,8 +39,8 @@ class Originals:
         digest.update(b"" if mask is None else hashlib.sha256(mask).digest())
         return content, mask, digest.hexdigest()
 
-    def pending(self, batching: Batching, scans: Sequence[Scan], board: Board) -> Iterator[list[ScanRow]]:
-        stored: Stored | None = ray.get(batching.stored)
+    def pending(self, batching: Batching, scans: Sequence[Scan], context: ReaderContext) -> Iterator[list[ScanRow]]:
+        stored = context.stored
 
         def row(scan: Scan) -> ScanRow:
             known = stored and not scan.fault and stored.part_of(scan.id) is not None
@@ -53,7 +49,7 @@ class Originals:
                 size = file.size()
             return ScanRow(scan, self.read(scan)[2] if known else "", size // 2 + 1)
 
-        return batching.batches(map(row, scans), board)
+        return batching.batches(map(row, scans), context)
 
 
 def _content(file: Location) -> bytes:

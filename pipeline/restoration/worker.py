@@ -1,13 +1,11 @@
-"""One actor of the pool. A bad row fails alone, even if it ends its process."""
+"""One worker of the pool. A bad row fails alone, even if it ends its process."""
 
-import os
 import time
-import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
-import ray
 import torch
 
 from pipeline.diffusion.samplers.base import OnProgress
@@ -15,25 +13,23 @@ from pipeline.errors import BadRow, Refused
 from pipeline.networks.engine import tune
 from pipeline.networks.prior import Prior
 from pipeline.restoration.room import Room, is_out_of_memory
-from pipeline.runtime.board import POLL_SECONDS, Board
-from pipeline.runtime.devices import TYPES, free_bytes, reuse_freed_memory, set_up_torch
-from pipeline.runtime.plugins import import_plugins
-from pipeline.runtime.requirements import NodeRequirements
+from pipeline.runtime.board import POLL_SECONDS
+from pipeline.runtime.devices import TYPES, free_bytes, set_up_torch
 from pipeline.runtime.resources import Plan
 
 MAX_DEATHS = 2
 """A row fails once this many workers have died with that row alone."""
+PROCESS_ENDED = "its worker's process ended"
 
 Cells = dict[str, Any]
 
 
-class Starting(NamedTuple):
-    worker: str
+class Finished(NamedTuple):
+    """A batch's results, and the seconds that a worker spent on them."""
 
-
-class Progress(NamedTuple):
     worker: str
-    rows: float
+    seconds: float
+    results: list[Cells]
 
 
 @dataclass(frozen=True)
@@ -52,45 +48,50 @@ class Work(Protocol):
     def failed(self, row: Any, cause: str) -> Cells: ...
 
 
-class Worker:
-    def __init__(
-        self, work: Work, files: ray.ObjectRef, plan: Plan, requirements: NodeRequirements, board: Board
-    ) -> None:
-        self._work, self._board, self._name = work, board, uuid.uuid4().hex
-        board.post(Starting(self._name), wait=True)
-        requirements.check()
-        import_plugins(requirements.plugins)
-        reuse_freed_memory()
-        self._device, precision, content = set_up_torch(plan), TYPES.get(plan.precision), ray.get(files)
-        free = free_bytes(self._device, plan)
-        self._prior: Any = content and tune(
-            Prior.from_files(content, "model"), self._device, precision, free, notify=board.notify
-        )
-        self._room = Room(self._prior, self._device, free_bytes(self._device, plan))
-        self._done, self._posted = 0, 0.0
-        board.post(Progress(self._name, 0), wait=True)
+class Supervision(Protocol):
+    """A worker's link to the driver, in another process or in this one."""
 
-    def __call__(self, rows: Sequence[Any]) -> tuple[str, float, list[Cells]]:
-        """This worker's name, the seconds that it took, and the results. A halted pool leaves its rows to the next."""
+    def progress(self, worker: str, rows: float) -> None: ...
+
+    def notify(self, text: str) -> None: ...
+
+    def attempt(self, key: str) -> AbstractContextManager[int]:
+        """Gives the number of workers that have died inside an attempt with this key."""
+
+    def abandon(self, error: RuntimeError) -> NoReturn:
+        """Give up this process, whose GPU takes no more work."""
+
+
+class Worker:
+    def __init__(self, name: str, work: Work, prior: Mapping[str, bytes] | None, plan: Plan, link: Supervision) -> None:
+        """`prior` holds its files."""
+        self._work, self._link, self._name = work, link, name
+        self._device, precision = set_up_torch(plan), TYPES.get(plan.precision)
+        free = free_bytes(self._device, plan)
+        loaded = Prior.from_files(prior, "model") if prior else None
+        self._prior: Any = loaded and tune(loaded, self._device, precision, free, link.notify)
+        self._room = Room(self._prior, self._device, free_bytes(self._device, plan))
+        self.done, self._posted = 0, 0.0
+
+    def __call__(self, rows: Sequence[Any]) -> Finished:
         started = time.perf_counter()
-        results = [] if self._board.halted() else self._in_parts(rows)
-        self._board.post(Progress(self._name, self._done))
-        return self._name, time.perf_counter() - started, results
+        results = self._in_parts(rows)
+        return Finished(self._name, time.perf_counter() - started, results)
 
     def _in_parts(self, rows: Sequence[Any]) -> list[Cells]:
         results: list[Cells] = []
-        before = self._done
+        before = self.done
         while left := rows[len(results) :]:
             results += self._guarded(left[: self._room.rows(left)])
-            self._done = before + len(results)
+            self.done = before + len(results)
         return results
 
     def _guarded(self, rows: Sequence[Any]) -> list[Cells]:
         """A result for each row, or for none if they have to be taken fewer at a time."""
         # Ray Data hands a dead worker's batch to the next one, without limit.
-        with self._board.attempt(repr([row.id for row in rows])) as deaths:
+        with self._link.attempt(repr([row.id for row in rows])) as deaths:
             if len(rows) == 1 and deaths >= MAX_DEATHS:
-                cause = f"its worker's process ended {deaths} times on this row alone. It may need more memory."
+                cause = f"{PROCESS_ENDED} {deaths} times on this row alone. It may need more memory."
                 return [self._work.failed(rows[0], cause)]
             if len(rows) > 1 and deaths:
                 # On a CPU, the system ends a process that takes too much memory.
@@ -116,10 +117,10 @@ class Worker:
         try:
             if self._device.type == "cuda":
                 torch.cuda.synchronize()
-        except RuntimeError:
-            os._exit(1)
+        except RuntimeError as error:
+            self._link.abandon(error)
 
     def _report(self, share: float, rows: Sequence[Any]) -> None:
         if time.monotonic() - self._posted > POLL_SECONDS:
             self._posted = time.monotonic()
-            self._board.post(Progress(self._name, self._done + share * len(rows)))
+            self._link.progress(self._name, self.done + share * len(rows))

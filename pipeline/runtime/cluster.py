@@ -1,5 +1,6 @@
 """Connecting to Ray, or starting a local one, and checking what its nodes can see."""
 
+import logging
 import os
 import socket
 import time
@@ -20,7 +21,7 @@ from pipeline.runtime.conductor import own_errors, prepare_conductor
 from pipeline.runtime.console import duration, native_messages_hidden, say
 from pipeline.runtime.ray_compat import kill_local_ray_at_shutdown, node_warnings
 from pipeline.runtime.requirements import NodeRequirements
-from pipeline.runtime.resources import Node, Plan
+from pipeline.runtime.resources import Engine, Node, Plan
 from pipeline.runtime.signals import sheltered_from_sigterm
 
 LOOK_SECONDS = 1.0
@@ -55,38 +56,48 @@ def _check_address(address: str) -> None:
 class Cluster:
     """The Ray that this process is connected to, else the one at RAY_ADDRESS, else a local one, started when needed."""
 
-    def __init__(self, verbose: bool, cleanup: ExitStack) -> None:
+    def __init__(self, verbose: bool, cleanup: ExitStack, engine: Engine = "ray") -> None:
         self._verbose, self._cleanup = verbose, cleanup
         address = os.environ.get("RAY_ADDRESS", "local") or "local"
-        if not ray.is_initialized() and address != "local":
+        self.engine: Engine = "ray" if engine == "auto" and (ray.is_initialized() or address != "local") else engine
+        """With auto, a pool begins in this process, and moves to Ray if its work turns out to be long."""
+        if self.engine == "ray" and not ray.is_initialized() and address != "local":
             _check_address(address)
             try:
                 self._init(address=address)
             except (ConnectionError, ray.exceptions.AuthenticationError) as error:
                 raise Refused(f"RAY_ADDRESS is {address}, but Ray cannot be joined there: {error}") from error
-        self.nodes = [_local_node()] if not ray.is_initialized() else live_nodes()
+        self.nodes = live_nodes() if self.engine == "ray" and ray.is_initialized() else [_local_node()]
         self.requirements = NodeRequirements()
         """Each worker checks these before it works, since its node may have joined after the job began."""
         self._looked = time.monotonic()
 
     def _init(self, **options: object) -> None:
         with native_messages_hidden(), sheltered_from_sigterm():
-            ray.init(log_to_driver=self._verbose, **options)
+            ray.init(
+                log_to_driver=self._verbose, logging_level=logging.INFO if self._verbose else logging.ERROR, **options
+            )
         self._cleanup.callback(ray.shutdown)
 
     def start(self, inputs: Mapping[str, Location], outputs: Mapping[str, Location], plugins: Sequence[str]) -> None:
         """Make Ray ready for work. Paths, by their keys, and plugins must be there for every node."""
-        if not ray.is_initialized():
-            (node,) = self.nodes
-            self._init(address="local", num_cpus=node.cpus, num_gpus=node.gpus, include_dashboard=False)
-            kill_local_ray_at_shutdown()
-        prepare_conductor()
+        if self.engine == "ray":
+            self.start_ray()
         self.requirements = requirements = NodeRequirements(inputs, plugins=tuple(plugins))
         if len(self.nodes) > 1:
             with ExitStack() as cleanup:
                 for key, folder in outputs.items():
                     requirements = requirements.with_output(key, folder, cleanup.enter_context(marker_near(folder)))
                 _check_on_every_node(requirements)
+
+    def start_ray(self) -> None:
+        """From here on, all work goes to Ray."""
+        self.engine = "ray"
+        if not ray.is_initialized():
+            (node,) = self.nodes
+            self._init(address="local", num_cpus=node.cpus, num_gpus=node.gpus, include_dashboard=False)
+            kill_local_ray_at_shutdown()
+        prepare_conductor()
 
     @contextmanager
     def leased(self, key: str, folder: Location, what: str) -> Iterator[Lease]:
@@ -105,7 +116,11 @@ class Cluster:
 
     def check_inputs_again(self) -> None:
         """After a reader has missed a file: refuse the job if that is because its node does not see the input."""
-        if ray.is_initialized() and all(each.exists() for each in self.requirements.inputs.values()):
+        if (
+            self.engine == "ray"
+            and ray.is_initialized()
+            and all(each.exists() for each in self.requirements.inputs.values())
+        ):
             _check_on_every_node(NodeRequirements(self.requirements.inputs))
 
     def check_room(self, plan: Plan) -> None:
@@ -138,9 +153,9 @@ class Cluster:
 
 
 @contextmanager
-def connect(verbose: bool) -> Iterator[Cluster]:
+def connect(verbose: bool, engine: Engine = "ray") -> Iterator[Cluster]:
     with node_warnings(shown=verbose), ExitStack() as cleanup:
-        cluster = Cluster(verbose, cleanup)
+        cluster = Cluster(verbose, cleanup, engine)
         try:
             yield cluster
         except FileNotFoundError:

@@ -15,12 +15,18 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 LINE_SECONDS = 15
+_LIBRARY_LOGGERS = ("ray", "ray.data", "ray.train", "mlflow", "alembic")
 # A password may hold a slash, as many of Amazon's do. What follows a host's colon is a number.
 _CREDENTIALS = re.compile(r"(?<=://)(?:[^\s/]*|[^\s/@:]*:(?!\d+/)[^\s@]*)@")
 
 
 def without_credentials(text: str) -> str:
     return _CREDENTIALS.sub("", text)
+
+
+def without_secrets(uri: str) -> str:
+    """A URI without its credentials and options. Any other text is unchanged."""
+    return without_credentials(uri).partition("?")[0] if "://" in uri else uri
 
 
 def say(text: str, file: TextIO | None = None) -> None:
@@ -42,11 +48,25 @@ def duration(seconds: float) -> str:
 
 @contextmanager
 def quiet(verbose: bool) -> Iterator[None]:
-    """Hold back Ray's and MLflow's chatter. Their errors reach us as exceptions."""
-    if verbose:
+    """Hold back Ray's and MLflow's chatter, and no other logger's. Their errors reach us as exceptions."""
+    handlers = [] if verbose else [each for name in _LIBRARY_LOGGERS for each in logging.getLogger(name).handlers]
+
+    def callers_own(record: logging.LogRecord) -> bool:
+        return record.name.partition(".")[0] not in _LIBRARY_LOGGERS
+
+    # By a filter, since both libraries set their loggers' levels as they start.
+    for handler in handlers:
+        handler.addFilter(callers_own)
+    try:
         yield
-        return
-    # Both libraries set their loggers' levels as they are imported and started, so levels would not hold.
+    finally:
+        for handler in handlers:
+            handler.removeFilter(callers_own)
+
+
+@contextmanager
+def silent_process() -> Iterator[None]:
+    """Switch off all logging and warnings. Only the command may, since the process is its own."""
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
@@ -59,7 +79,7 @@ def quiet(verbose: bool) -> Iterator[None]:
 
 @contextmanager
 def native_messages_hidden() -> Iterator[None]:
-    """Within `quiet`, hide what Ray's C++ writes to descriptor 2 as it starts things. Python's own output still shows.
+    """Within `silent_process`, hide what Ray's C++ writes to descriptor 2 as it starts. Python's output still shows.
 
     Keep it short: that is also where Ray says why it aborts.
     """
@@ -80,7 +100,7 @@ class Meter:
     """A bar with the time left on a terminal, and a plain line now and then elsewhere."""
 
     def __init__(self, title: str, total: int, unit: str) -> None:
-        self._title, self._total, self._unit = title, total, unit
+        self._title, self.total, self._unit = title, total, unit
         console = Console(stderr=True)
         columns = (
             TextColumn(title),
@@ -93,16 +113,20 @@ class Meter:
             if console.is_interactive
             else None
         )
-        self._task = self._bar.add_task("starting workers", total=total) if self._bar else None
+        self._task = self._bar.add_task("starting", total=total) if self._bar else None
         self._start: tuple[float, float] | None = None
-        self._printed = time.monotonic()
+        self._printed, self._said_starting = time.monotonic(), False
 
     def __enter__(self) -> "Meter":
         if self._bar:
             self._bar.start()
-        else:
-            say(f"{self._title}: starting workers")
         return self
+
+    def starting_workers(self) -> None:
+        """Say why nothing moves yet. A bar says that by itself."""
+        if not self._bar and not self._said_starting:
+            self._said_starting = True
+            say(f"{self._title}: starting workers")
 
     def __exit__(self, *_: object) -> None:
         if self._bar:
@@ -110,16 +134,16 @@ class Meter:
 
     def update(self, worked: float, skipped: int = 0, note: str = "") -> None:
         """`skipped` was done by an earlier run, so it says nothing of the speed."""
-        now, done = time.monotonic(), min(worked + skipped, self._total)
+        now, done = time.monotonic(), min(worked + skipped, self.total)
         if self._start is None and worked:
             self._start = now, worked
-        parts = [f"{int(done):,} of {self._total:,} {self._unit}", note]
+        parts = [f"{int(done):,} of {self.total:,} {self._unit}", note]
         if self._start and worked > self._start[1]:
             speed = (worked - self._start[1]) / (now - self._start[0])
-            parts.append(f"{duration((self._total - done) / speed)} left")
+            parts.append(f"{duration((self.total - done) / speed)} left")
         text = ", ".join(filter(None, parts))
         if self._bar and self._task is not None:
-            self._bar.update(self._task, completed=done, description=text if done else "starting workers")
+            self._bar.update(self._task, completed=done, description=text if done else "starting")
         elif done and now - self._printed > LINE_SECONDS:
             self._printed = now
-            say(f"{self._title}: {done / self._total:.0%}, {text}")
+            say(f"{self._title}: {done / self.total:.0%}, {text}")

@@ -56,5 +56,6 @@ def free_bytes(device: torch.device, plan: Plan) -> int:
         return torch.cuda.mem_get_info(device)[0]
     neighbours = min(plan.workers, max(1, (psutil.cpu_count() or 1) // plan.threads))
     # Ray knows a container's limit, and psutil what other programs have taken.
-    here = next(node for node in ray.nodes() if node["NodeID"] == ray.get_runtime_context().get_node_id())
-    return int(min(psutil.virtual_memory().available, here["Resources"].get("memory", math.inf)) // neighbours)
+    nodes = ray.nodes() if ray.is_initialized() else []
+    here = [node["Resources"] for node in nodes if node["NodeID"] == ray.get_runtime_context().get_node_id()]
+    return int(min([psutil.virtual_memory().available, *(has.get("memory", math.inf) for has in here)]) // neighbours)

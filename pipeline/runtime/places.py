@@ -42,6 +42,11 @@ def has_home() -> bool:
     return not _temporary(Location.parse(_home(), "SCOREPIPE_HOME"))
 
 
+def can_track() -> bool:
+    """Whether there is an MLflow, or a place to make one."""
+    return bool(os.environ.get("MLFLOW_TRACKING_URI")) or has_home()
+
+
 def home(instead: str) -> Location:
     """The default place for MLflow and checkpoints. `instead` tells the user what to set where there is none."""
     if not has_home():

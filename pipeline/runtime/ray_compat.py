@@ -7,13 +7,15 @@ from typing import Any
 
 import psutil
 import ray
-from ray.data._internal.execution.execution_callback import ExecutionCallback
 
 _SHORTEST_REST, _LONGEST_REST, _RESTED_SHARE = 0.1, 0.5, 0.1
 
 
-class FrugalExecution(ExecutionCallback):
-    """Keeps Ray Data from asking for nodes that the plan does not use, and from spinning a core while it waits."""
+class FrugalExecution:
+    """Keeps Ray Data from asking for nodes that the plan does not use, and from spinning a core while it waits.
+
+    It has the methods of Ray Data's `ExecutionCallback`, which would cost every job a second to import.
+    """
 
     _counts: object = None
     _ended = _changed = 0.0
@@ -42,6 +44,12 @@ class FrugalExecution(ExecutionCallback):
         else:
             self._changed = time.monotonic()
         self._counts, self._ended = counts, time.monotonic()
+
+    def after_execution_succeeds(self, executor: Any) -> None:
+        pass
+
+    def after_execution_fails(self, executor: Any, error: Exception) -> None:
+        pass
 
 
 @contextmanager

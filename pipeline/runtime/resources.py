@@ -9,6 +9,7 @@ from pipeline.errors import Refused
 from pipeline.runtime.console import count
 
 Device = Literal["auto", "cpu", "cuda"]
+Engine = Literal["auto", "ray", "inline"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
 WORKER_SHARE = 0.75

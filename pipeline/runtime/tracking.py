@@ -3,6 +3,7 @@
 import json
 import os
 import tempfile
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,9 +15,8 @@ from mlflow.exceptions import MlflowException
 from sqlalchemy.exc import SQLAlchemyError
 
 from pipeline.errors import Refused, Stopped
-from pipeline.runtime.console import without_credentials
+from pipeline.runtime.console import without_credentials, without_secrets
 from pipeline.runtime.database import default_tracking_uri, local_database
-from pipeline.runtime.places import has_home
 from pipeline.runtime.source import source_commit
 from pipeline.settings import flatten
 from pipeline.version import __version__
@@ -24,11 +24,6 @@ from pipeline.version import __version__
 EXPERIMENT = "scorepipe"
 MAX_PARAM_CHARACTERS = 6000
 MlflowFault = MlflowException
-
-
-def without_secrets(uri: str) -> str:
-    """A URI without its credentials and options. Any other text is unchanged."""
-    return without_credentials(uri).partition("?")[0] if "://" in uri else uri
 
 
 @contextmanager
@@ -40,10 +35,6 @@ def artifact_faults() -> Iterator[None]:
         raise
     except Exception as error:
         raise MlflowException(f"{type(error).__name__}: {error}") from error
-
-
-def can_track() -> bool:
-    return bool(os.environ.get("MLFLOW_TRACKING_URI")) or has_home()
 
 
 class Tracking:
@@ -167,6 +158,10 @@ class Run:
         ]
         if metrics:
             self.client.log_batch(self.id, metrics=metrics)
+
+    def log_results(self, metrics: Mapping[str, float], files: Mapping[str, bytes]) -> None:
+        self.log_metrics([Point(0, metrics, time.time())])
+        self.log_files(files)
 
     def last_step(self, metric: str) -> int:
         return max((point.step for point in self.client.get_metric_history(self.id, metric)), default=0)

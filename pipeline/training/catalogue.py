@@ -99,6 +99,7 @@ def catalogue(
         first += len(share)
     scanned: list[_Scanned] = []
     with Meter("Checking images", source.count, "images") as meter:
+        meter.starting_workers()
         done = 0
         for part in stream_values(readers, cores, Board()):
             scanned.append(part)

@@ -10,8 +10,7 @@ from functools import partial
 
 import numpy as np
 
-from pipeline.restoration.batches import Batching
-from pipeline.restoration.pool import Reader
+from pipeline.restoration.batches import Batching, Reader
 from pipeline.training.catalogue import Catalogue
 
 MAX_COMPARED = 10_000

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pipeline.data.outputs import Damaged, read_json, write_json
 from pipeline.networks.prior import CARD, WEIGHTS
 from pipeline.runtime.console import say
-from pipeline.runtime.registry import MLMODEL, log_prior
+from pipeline.runtime.mlflow_models import MLMODEL, log_prior
 from pipeline.runtime.tracking import MlflowFault, Point, Run
 from pipeline.training.checkpoints import Checkpoints
 

@@ -104,6 +104,7 @@ def fit(course: Course, feed: Feed, cluster: Cluster, recorder: Recorder) -> Non
     first, steps, tries, shared = course.start, course.recipe.steps, 0, ray.put(feed)
     wanted = course.plan
     with Meter("Training", steps, "steps") as meter, recorder.sending():
+        meter.starting_workers()
         while True:
             causes = []
             with postponed_interrupt() as asked:

@@ -21,7 +21,7 @@ from pipeline.restoration.worker import Cells
 from pipeline.runtime.console import Meter, say
 from pipeline.runtime.resources import Device
 from pipeline.workflows.given import KERNEL, digests, read_given
-from pipeline.workflows.job import IMAGES, Place, RayConfig, started
+from pipeline.workflows.job import IMAGES, BatchConfig, Place, started
 from pipeline.workflows.output import Output
 from pipeline.workflows.publishing import BatchSummary, headline
 
@@ -33,7 +33,7 @@ _REMEDIES = {
 }
 
 
-class DegradeConfig(RayConfig):
+class DegradeConfig(BatchConfig):
     input: Place = Field(description=IMAGES)
     output: Place = Field(description="The folder for the measurements' Parquet files.")
     operator: AnyOperator | None = Field(None, description="What is measured. By default, the image itself.")
@@ -48,6 +48,7 @@ class DegradeConfig(RayConfig):
 
 
 def degrade(config: DegradeConfig) -> BatchSummary:
+    """Turn clean images into measurements in Parquet, which `restore` can read."""
     began = time.monotonic()
     with started(config) as cluster:
         output = Output(config.output, "degrade")
@@ -79,7 +80,9 @@ def degrade(config: DegradeConfig) -> BatchSummary:
             batching = Batching.of(BATCH, plan, source.count, store.stored)
             readers = [partial(batching.pictures, source.root, share, by_path) for share in source.shares(SHARE)]
             meter = Meter("Degrading", source.count, "images")
-            tally = run_pool(readers, work, keep, prior=None, cluster=cluster, plan=plan, meter=meter)
+            tally = run_pool(
+                readers, work, keep, prior=None, cluster=cluster, plan=plan, meter=meter, stored=store.stored
+            )
     ok, seconds = tally.new + tally.skipped - findings.failed, time.monotonic() - began
     return BatchSummary(
         output=str(output.folder),

@@ -66,8 +66,11 @@ class DemoSummary(Summary):
 
 
 def demo(config: DemoConfig) -> DemoSummary:
+    """Train a small prior, damage three photographs in four ways, and restore them."""
     began, folder = time.monotonic(), durable(config.output, "output")
     common = config.model_dump(include=set(RayConfig.model_fields))
+
+    alone = config.model_dump(include={"seed", "verbose"})
 
     def place(name: str) -> str:
         """Below the output as it was typed, so that a URI keeps its options."""
@@ -94,7 +97,9 @@ def demo(config: DemoConfig) -> DemoSummary:
         say("2. Damage three others, in four ways.")
         for task, (operator, noise) in TASKS.items():
             clean, damaged = place(f"photographs/{task}"), place(f"measurements/{task}")
-            degrade(DegradeConfig(input=clean, output=damaged, operator=operator, noise=noise, **common))
+            degrade(
+                DegradeConfig(input=clean, output=damaged, operator=operator, noise=noise, engine="inline", **alone)
+            )
         say("3. Restore them all, in one job.")
         restored = restore(
             RestoreConfig(input=place("measurements"), output=place("restored"), model=prior.model, **common)

@@ -11,11 +11,11 @@ from pipeline.diagnostics.checks import Check, table
 from pipeline.diagnostics.examination import DRIVER, Examination
 from pipeline.errors import Refused, Stopped
 from pipeline.runtime.cluster import connect, live_nodes
-from pipeline.runtime.console import count, quiet, say
-from pipeline.runtime.places import durable
+from pipeline.runtime.console import count, quiet, say, without_secrets
+from pipeline.runtime.places import can_track, durable
 from pipeline.runtime.resources import Device
 from pipeline.runtime.signals import terminable
-from pipeline.runtime.tracking import Tracking, can_track, without_secrets
+from pipeline.runtime.tracking import Tracking
 from pipeline.workflows.job import Config, Place, Summary
 
 

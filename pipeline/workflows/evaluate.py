@@ -15,8 +15,9 @@ from pipeline.errors import Refused, Stopped
 from pipeline.evaluation.distances import LEAST_ROWS
 from pipeline.evaluation.features import DINOV2, Features
 from pipeline.networks.prior import Card
-from pipeline.restoration.batches import Batching
-from pipeline.restoration.pool import Reader, Tally, run_pool
+from pipeline.restoration.batches import Batching, Reader
+from pipeline.restoration.pool import run_pool
+from pipeline.restoration.pool_job import Tally
 from pipeline.restoration.results import ResultRows
 from pipeline.restoration.sampling import Sampling
 from pipeline.restoration.scoring import MetricName, Scoring
@@ -24,7 +25,7 @@ from pipeline.restoration.worker import Cells, Work
 from pipeline.runtime import versions
 from pipeline.runtime.console import Meter, say
 from pipeline.workflows.evaluate_samples import DISTANCES, Describing, add_distances, add_nearest, sample_section
-from pipeline.workflows.job import IMAGES, MODEL, Place, RayConfig, started
+from pipeline.workflows.job import IMAGES, MODEL, BatchConfig, Place, started
 from pipeline.workflows.output import Output
 from pipeline.workflows.publishing import BatchSummary, publish
 from pipeline.workflows.training_run import find_apart
@@ -33,7 +34,7 @@ SHARE = 1024
 USUAL_SAMPLES, MAX_COMPARED = 5000, 100_000
 
 
-class EvaluateConfig(RayConfig):
+class EvaluateConfig(BatchConfig):
     model: Place = Field(description=MODEL)
     input: Place = Field(description=IMAGES)
     output: Place = Field(description="The folder for summary.json and report.html.")
@@ -55,6 +56,7 @@ class EvaluateConfig(RayConfig):
 
 
 def evaluate(config: EvaluateConfig) -> BatchSummary:
+    """Score a prior on held-out images, and tag its registered version with the scores."""
     began = time.monotonic()
     with started(config) as cluster:
         output = Output(config.output, "evaluate")
@@ -89,7 +91,7 @@ def evaluate(config: EvaluateConfig) -> BatchSummary:
                 meter=meter,
             )
 
-        with output.claimed(config, cluster, None) as run:
+        with output.claimed(config, cluster, None):
             batching = Batching.of(config.batch_size, plan, source.count).of_rows_with(size[0] * size[1])
             readers = [partial(batching.pictures, source.root, share, False) for share in source.shares(SHARE)]
             work = Scoring(config.metrics, config.seed, size, features, thumbnails=bool(training))
@@ -105,25 +107,28 @@ def evaluate(config: EvaluateConfig) -> BatchSummary:
                     raise Stopped(f"Sample {row['id']} cannot be drawn: {row['error']}")
                 if distances:
                     add_distances(findings, distances, samples, real)
-                sections += [add_nearest(findings, training, samples, real, max(size), plan.cores)] if training else []
+                if training:
+                    if cluster.engine == "auto" and training.count > SHARE:
+                        cluster.start_ray()
+                    cores = plan.cores if cluster.engine == "ray" else None
+                    sections.append(add_nearest(findings, training, samples, real, max(size), cores))
                 sections.append(sample_section(samples))
             elif count:
                 findings.notes.append("  Too few images can be read to compare samples with.")
-            if run:
+            if run := output.mlflow_run(needed=True):
                 scored: dict[str, float | str] = {"images": findings.ok, "size": max(size)}
                 versions.record_scores(run, model.uri, {**findings.metrics, **scored})
             return publish(
                 "evaluate",
                 "Evaluated",
                 config,
-                output.folder,
+                output,
                 findings,
                 sections,
                 model=model.label,
                 plan=plan,
                 tally=tally,
                 began=began,
-                run=run,
             )
 
 

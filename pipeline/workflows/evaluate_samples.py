@@ -59,7 +59,7 @@ def add_distances(findings: Findings, names: Sequence[str], samples: list[Cells]
 
 
 def add_nearest(
-    findings: Findings, training: ImageSource, samples: list[Cells], real: list[Cells], side: int, cores: int
+    findings: Findings, training: ImageSource, samples: list[Cells], real: list[Cells], side: int, cores: int | None
 ) -> Section:
     """Held-out images show how near a training image is by chance."""
     queries = [*samples, *sorted(real, key=lambda row: row["digest"])[: len(samples)]]

@@ -28,6 +28,7 @@ class ExportSummary(Summary):
 
 
 def export(config: ExportConfig) -> ExportSummary:
+    """Write any prior to a folder, which then works as `model` without MLflow."""
     with quiet(config.verbose):
         folder = durable(config.output, "output")
         model = registry.pin(config.model)

@@ -5,17 +5,18 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model_validator
 
-from pipeline.runtime.cluster import Cluster, connect
-from pipeline.runtime.console import count, quiet
+from pipeline.runtime.console import count, quiet, without_secrets
 from pipeline.runtime.plugins import import_plugins
-from pipeline.runtime.resources import Device, Plan, Precision, plan_resources
+from pipeline.runtime.resources import Device, Engine, Plan, Precision, plan_resources
 from pipeline.runtime.signals import terminable
-from pipeline.runtime.tracking import without_secrets
 from pipeline.settings import Settings
+
+if TYPE_CHECKING:
+    from pipeline.runtime.cluster import Cluster
 
 Place = Annotated[
     str,
@@ -83,7 +84,10 @@ class RayConfig(Config):
             raise ValueError("autoscale is true, which needs a number of workers, and device=cpu or device=cuda")
         return self
 
-    def plan(self, cluster: Cluster, most: int = 2**20) -> Plan:
+    def chosen_engine(self) -> Engine:
+        return "ray"
+
+    def plan(self, cluster: "Cluster", most: int = 2**20) -> Plan:
         if self.autoscale:
             return Plan(
                 min(int(self.workers), most), self.worker_cores, self.device == "cuda", self.precision, autoscale=True
@@ -99,6 +103,30 @@ class RayConfig(Config):
     def tolerates(self, failed: int, rows: int) -> bool:
         limit = self.max_failed_rows
         return failed <= (limit if isinstance(limit, int) else limit * rows)
+
+
+class BatchConfig(RayConfig):
+    """Of the jobs that work row by row."""
+
+    engine: Engine = Field(
+        "auto",
+        description="ray, or inline for this process alone. auto works inline unless there is a cluster or a GPU, "
+        "and moves to Ray if the work turns out to be long.",
+    )
+
+    @model_validator(mode="after")
+    def _inline_is_one_worker(self) -> Self:
+        if self.engine == "inline" and (self.autoscale or self.workers not in ("auto", 1)):
+            raise ValueError("engine is inline, which is one worker in this process. Leave out workers and autoscale")
+        return self
+
+    def chosen_engine(self) -> Engine:
+        """A plugin is kept apart from the job, since it may end its process."""
+        asks_for_ray = self.autoscale or self.workers not in ("auto", 1) or bool(self.plugins)
+        return "ray" if self.engine == "auto" and asks_for_ray else self.engine
+
+    def plan(self, cluster: "Cluster", most: int = 2**20) -> Plan:
+        return super().plan(cluster, 1 if self.engine == "inline" else most)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,8 +162,12 @@ class Summary:
 
 
 @contextmanager
-def started(config: RayConfig) -> Iterator[Cluster]:
+def started(config: RayConfig) -> Iterator["Cluster"]:
+    """What every job that may use Ray runs within."""
+    # Only now, so that `--help` does not wait for Ray's import.
+    from pipeline.runtime.cluster import connect
+
     with quiet(config.verbose), terminable():
         import_plugins(config.plugins)
-        with connect(config.verbose) as cluster:
+        with connect(config.verbose, config.chosen_engine()) as cluster:
             yield cluster

@@ -1,19 +1,24 @@
 """An output folder belongs to one job with one set of settings, so running a job again is safe."""
 
+import hashlib
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from pipeline.data.outputs import MANIFEST, first_difference, read_manifest, write_json
+from pipeline.data.outputs import MANIFEST, SUMMARY, first_difference, read_manifest, write_json
 from pipeline.data.rows import RowStore
 from pipeline.data.storage import Location
 from pipeline.errors import Refused
-from pipeline.runtime import lineage, registry
+from pipeline.restoration.worker import PROCESS_ENDED
+from pipeline.runtime import registry
 from pipeline.runtime.cluster import Cluster
-from pipeline.runtime.console import say
-from pipeline.runtime.places import durable
-from pipeline.runtime.tracking import Run, Tracking, can_track, without_secrets
+from pipeline.runtime.console import quiet, say, without_secrets
+from pipeline.runtime.places import can_track, durable
 from pipeline.workflows.job import Config
+
+if TYPE_CHECKING:
+    from pipeline.runtime.tracking import Run
 
 
 class Output:
@@ -24,6 +29,7 @@ class Output:
         self._earlier = read_manifest(self.folder, job) or {}
         self._manifest: dict[str, Any] = {"job": job}
         self._input: Location | None = None
+        self._run: Run | None = None
 
     def pin(self, model: str) -> registry.Pinned:
         """The prior that `model` names, or the one that it named when this output was started."""
@@ -85,33 +91,64 @@ class Output:
         return first_difference(self._implied | before["settings"], now["settings"])
 
     @contextmanager
-    def claimed(
-        self, config: Config, cluster: Cluster, store: RowStore | None, tracked: bool = True
-    ) -> Iterator[Run | None]:
-        """Take the folder, and give the output's MLflow run. Whatever is finished is stored, however the job ends."""
-        with ExitStack() as cleanup:
-            lease = cleanup.enter_context(cluster.leased("output", self.folder, f"output {self.folder}"))
+    def claimed(self, config: Config, cluster: Cluster, store: RowStore | None, tracked: bool = True) -> Iterator[None]:
+        """Take the folder. Whatever is finished is stored, however the job ends."""
+        with cluster.leased("output", self.folder, f"output {self.folder}") as lease:
             # Another job may have had the folder since we first looked.
-            job, run = self._manifest["job"], None
-            self._earlier = read_manifest(self.folder, job) or {}
+            self._earlier = read_manifest(self.folder, self._manifest["job"]) or {}
             fresh = self._starts_afresh()
+            self._record = self._manifest | {"mlflow_run": None} if fresh else dict(self._earlier)
             if store:
                 if fresh:
                     store.clear()
                 store.open(lease.confirm)
                 store.folder.sweep()
-            if tracked and can_track():
-                earlier = None if fresh else self._earlier.get("mlflow_run")
-                run = cleanup.enter_context(Tracking().run(job, f"{job}-{self.folder.name}", earlier))
-                run.log_params(config.recorded().model_dump(mode="json") | {"pinned": self._manifest["model"]})
-                lineage.log_model_input(run, self._manifest["model"]["uri"], self._manifest["model"]["digest"])
-                if self._input:
-                    lineage.log_dataset(run, job, self._input)
-            elif tracked:
+            if cluster.engine == "auto" and (lease.after_crash or (store and _a_row_ended_its_process(store))):
+                cluster.engine = "ray"
+            if tracked and not can_track():
                 say("MLFLOW_TRACKING_URI is not set, so this submitted job is not tracked.")
-            manifest = (self._manifest if fresh else self._earlier) | {"mlflow_run": run and run.id}
-            if manifest != self._earlier:
-                write_json(self.folder / MANIFEST, manifest)
-            if store:
-                cleanup.callback(store.flush)
-            yield run
+            with ExitStack() as self._cleanup:
+                self._config, self._tracked, self._run = config, tracked and can_track(), None
+                # A rerun that finds nothing to do need not wait seconds for MLflow.
+                self.mlflow_run(needed=self._record.get("mlflow_has") != self._summary_digest())
+                self._write_manifest()
+                if store:
+                    self._cleanup.callback(store.flush)
+                yield
+            if self._run:
+                self._record["mlflow_has"] = self._summary_digest()
+                self._write_manifest()
+
+    def mlflow_run(self, needed: bool) -> "Run | None":
+        """The output's run, if it is open or `needed`, and if there is an MLflow."""
+        if needed and self._tracked and not self._run:
+            from pipeline.runtime import lineage
+            from pipeline.runtime.tracking import Tracking
+
+            job, model = self._manifest["job"], self._manifest["model"]
+            self._cleanup.enter_context(quiet(self._config.verbose))
+            opened = Tracking().run(job, f"{job}-{self.folder.name}", self._record.get("mlflow_run"))
+            self._run = run = self._cleanup.enter_context(opened)
+            run.log_params(self._config.recorded().model_dump(mode="json") | {"pinned": model})
+            lineage.log_model_input(run, model["uri"], model["digest"])
+            if self._input:
+                lineage.log_dataset(run, job, self._input)
+            self._record["mlflow_run"] = run.id
+            self._write_manifest()
+        return self._run
+
+    def _summary_digest(self) -> str:
+        """Of the summary, and of which MLflow is to have it."""
+        summary, tracking = self.folder / SUMMARY, without_secrets(os.environ.get("MLFLOW_TRACKING_URI", ""))
+        return hashlib.sha256(tracking.encode() + (summary.read() if summary.exists() else b"")).hexdigest()
+
+    def _write_manifest(self) -> None:
+        if self._record != self._earlier:
+            write_json(self.folder / MANIFEST, self._record)
+            self._earlier = dict(self._record)
+
+
+def _a_row_ended_its_process(store: RowStore) -> bool:
+    """Such a row is tried again, and inline it would end the job."""
+    failed = len(store.stored.records) > store.stored.finished
+    return failed and any(PROCESS_ENDED in (row.get("error") or "") for row in store.rows(["id", "error"]))

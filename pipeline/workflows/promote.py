@@ -31,6 +31,7 @@ class PromoteSummary(Summary):
 
 
 def promote(config: PromoteConfig) -> PromoteSummary:
+    """Make a registered version, or a checkpoint, the champion of its name."""
     if not config.model.startswith(("models:", "runs:")):
         raise Refused(
             f"model is {config.recorded().model}, which is not in MLflow. Give models:/NAME/VERSION, "

@@ -9,12 +9,12 @@ from pipeline.data.outputs import REPORT, RESULTS, SUMMARY, read_json, write_jso
 from pipeline.data.storage import Location
 from pipeline.evaluation.findings import LABELS, Findings
 from pipeline.evaluation.report import Metric, Report, Section, render
-from pipeline.restoration.pool import Tally
+from pipeline.restoration.pool_job import Tally
 from pipeline.runtime.console import count, duration
 from pipeline.runtime.resources import Plan
-from pipeline.runtime.tracking import Point, Run
 from pipeline.version import __version__
 from pipeline.workflows.job import RayConfig, Summary
+from pipeline.workflows.output import Output
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,7 +88,7 @@ def publish(
     job: str,
     verb: str,
     config: RayConfig,
-    folder: Location,
+    output: Output,
     findings: Findings,
     sections: Sequence[Section],
     *,
@@ -96,19 +96,19 @@ def publish(
     plan: Plan,
     tally: Tally,
     began: float,
-    run: Run | None,
     remarks: Remarks = Remarks(),
 ) -> BatchSummary:
     seconds, rows = time.monotonic() - began, findings.ok + findings.failed
     counts = {"rows": rows, "ok": findings.ok, "failed": findings.failed, "skipped": tally.skipped}
     counts |= {"flagged": findings.flagged, "ignored": remarks.ignored} if job == "restore" else {}
+    folder = output.folder
     summary, page = folder / SUMMARY, folder / REPORT
     # A run that found nothing to do leaves the record of the one that did the work.
-    if tally.new or not (page.exists() and _tells_of(summary, findings)):
+    if changed := bool(tally.new) or not (page.exists() and _tells_of(summary, findings)):
         facts = {
             "Model": model,
             "Rows": f"{findings.ok:,} ok, {findings.failed:,} failed",
-            "Time": f"{duration(seconds)} on {plan}",
+            "Time": f"{duration(seconds)} on {tally.plan or plan}",
             "Output": str(folder),
         }
         metrics = [
@@ -138,9 +138,8 @@ def publish(
             "config": config.recorded().model_dump(mode="json"),
         }
         write_json(summary, content)
-    if run:
-        run.log_metrics([Point(0, {**findings.metrics, **counts}, time.time())])
-        run.log_files({SUMMARY: summary.read(), REPORT: page.read()})
+    if run := output.mlflow_run(needed=changed):
+        run.log_results({**findings.metrics, **counts}, {SUMMARY: summary.read(), REPORT: page.read()})
     text = [headline(verb, "image", tally, findings.ok, seconds), *_metric_line(findings.metrics), *findings.notes]
     text += remarks.lines()
     text += [f"Model:   {model}", *([f"Results: {folder / RESULTS}"] if job != "evaluate" else []), f"Report:  {page}"]

@@ -23,6 +23,7 @@ SHOWN = 12
 
 
 def restore(config: RestoreConfig) -> BatchSummary:
+    """Restore a folder of image files, or reconstruct measurements in Parquet. A rerun does what is left."""
     began = time.monotonic()
     with started(config) as cluster:
         output = Output(config.output, "restore")
@@ -34,7 +35,7 @@ def restore(config: RestoreConfig) -> BatchSummary:
         output.check(config.result_settings() | source.settings, store.has_results, implied={"samples": 1})
         cluster.start(source.seen_by_workers, {"output": output.folder}, config.plugins)
 
-        with output.claimed(config, cluster, store) as run:
+        with output.claimed(config, cluster, store):
             source.prepare(store, model.prior.card)
             tally = run_pool(
                 source.readers(Batching.of(config.batch_size, plan, source.count, store.stored)),
@@ -44,22 +45,22 @@ def restore(config: RestoreConfig) -> BatchSummary:
                 cluster=cluster,
                 plan=plan,
                 meter=Meter("Restoring", source.count, "images"),
+                stored=store.stored,
             )
             store.flush()
             findings = read_findings(store, SHOWN)
             # The full job may have more workers, and fewer cores for each.
-            seconds = tally.seconds * plan.threads / config.plan(cluster).cores
+            seconds = tally.core_seconds / config.plan(cluster).cores
             return publish(
                 "restore",
                 "Restored",
                 config,
-                output.folder,
+                output,
                 findings,
                 source.sections(store, findings),
                 model=model.label,
                 plan=plan,
                 tally=tally,
                 began=began,
-                run=run,
                 remarks=source.remarks(seconds, tally.new),
             )

@@ -19,9 +19,8 @@ from pipeline.evaluation.findings import Findings
 from pipeline.evaluation.report import Section
 from pipeline.networks.prior import Card
 from pipeline.restoration.archiving import Archiving
-from pipeline.restoration.batches import Batching
+from pipeline.restoration.batches import Batching, Reader
 from pipeline.restoration.mending import Mending
-from pipeline.restoration.pool import Reader
 from pipeline.restoration.posing import implied_operator
 from pipeline.restoration.results import ResultRows
 from pipeline.restoration.scans import Originals

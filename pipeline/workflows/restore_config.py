@@ -10,7 +10,7 @@ from pipeline.inverse.solvers import AnySolver, Auto
 from pipeline.inverse.tiling import LEAST_SIDE
 from pipeline.networks.loading import PHOTO
 from pipeline.workflows.given import KERNEL
-from pipeline.workflows.job import MODEL, Place, RayConfig
+from pipeline.workflows.job import MODEL, BatchConfig, Place
 
 
 def _spelt(name: Any) -> Any:
@@ -18,7 +18,7 @@ def _spelt(name: Any) -> Any:
     return "jpeg" if name == "jpg" else "tiff" if name == "tif" else name
 
 
-class RestoreConfig(RayConfig):
+class RestoreConfig(BatchConfig):
     input: Place = Field(
         description="An archive of image files, or measurements in Parquet: a file, folder or pattern."
     )

@@ -13,9 +13,8 @@ from pipeline.errors import Refused
 from pipeline.evaluation.findings import Findings
 from pipeline.evaluation.report import Section
 from pipeline.networks.prior import Card
-from pipeline.restoration.batches import Batching
+from pipeline.restoration.batches import Batching, Reader
 from pipeline.restoration.gallery import restore_sections
-from pipeline.restoration.pool import Reader
 from pipeline.restoration.posing import tensor_columns
 from pipeline.restoration.restoring import Restoring
 from pipeline.restoration.results import ResultRows

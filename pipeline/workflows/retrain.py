@@ -66,6 +66,7 @@ class RetrainSummary(Summary):
 
 
 def retrain(config: RetrainConfig) -> RetrainSummary:
+    """Train a challenger from the champion, and make it the champion if it is better on held-out images."""
     began, name = time.monotonic(), config.name
     with started(config) as cluster:
         apart = find_apart(config.holdout, "holdout")

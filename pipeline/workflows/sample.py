@@ -21,7 +21,7 @@ from pipeline.restoration.pool import run_pool
 from pipeline.restoration.results import Format, ResultRows
 from pipeline.restoration.sampling import Sampling
 from pipeline.runtime.console import Meter
-from pipeline.workflows.job import MODEL, Place, RayConfig, started
+from pipeline.workflows.job import MODEL, BatchConfig, Place, started
 from pipeline.workflows.output import Output
 from pipeline.workflows.publishing import BatchSummary, publish
 
@@ -29,7 +29,7 @@ SHOWN = 64
 SHARE = 65_536
 
 
-class SampleConfig(RayConfig):
+class SampleConfig(BatchConfig):
     model: Place = Field(description=MODEL)
     output: Place = Field(description="The folder for results/, summary.json and report.html.")
     count: int = Field(16, ge=1, le=10**8, description="How many images. A later run with more adds the rest.")
@@ -46,6 +46,7 @@ class SampleConfig(RayConfig):
 
 
 def sample(config: SampleConfig) -> BatchSummary:
+    """Generate images from a prior. A rerun with a larger `count` adds the rest."""
     began = time.monotonic()
     with started(config) as cluster:
         output = Output(config.output, "sample")
@@ -63,7 +64,7 @@ def sample(config: SampleConfig) -> BatchSummary:
         output.check(settings | {"label": label, "size": size}, store.has_results)
         cluster.start({}, {"output": output.folder}, config.plugins)
 
-        with output.claimed(config, cluster, store) as run:
+        with output.claimed(config, cluster, store):
             batching, ids = Batching.of(config.batch_size, plan, config.count, store.stored), range(config.count)
             readers = [partial(batching.draws, ids[at : at + SHARE], size[0] * size[1]) for at in ids[::SHARE]]
             rows = ResultRows(model.label, config.format)
@@ -79,6 +80,7 @@ def sample(config: SampleConfig) -> BatchSummary:
                 cluster=cluster,
                 plan=plan,
                 meter=meter,
+                stored=store.stored,
             )
             store.flush()
             findings = read_findings(store, SHOWN)
@@ -86,14 +88,13 @@ def sample(config: SampleConfig) -> BatchSummary:
                 "sample",
                 "Sampled",
                 config,
-                output.folder,
+                output,
                 findings,
                 sample_sections(store, findings),
                 model=model.label,
                 plan=plan,
                 tally=tally,
                 began=began,
-                run=run,
             )
 
 

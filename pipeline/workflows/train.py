@@ -13,6 +13,7 @@ from pipeline.workflows.training_run import Site, TrainSummary, at_odds, find_ap
 
 
 def train(config: TrainConfig) -> TrainSummary:
+    """Fit a prior to images on Ray, and register it in MLflow. A rerun resumes from the last checkpoint."""
     began = time.monotonic()
     with started(config) as cluster:
         init = registry.pin(config.init) if config.init else None

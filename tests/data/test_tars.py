@@ -158,7 +158,8 @@ def test_links_and_sparse_members_of_gnu_tar_fail_by_name_and_their_neighbours_a
             decode(found[name])
 
 
-@pytest.mark.usefixtures("cluster")
+@pytest.mark.slow
+@pytest.mark.usefixtures("cluster", "inline")
 def test_shards_are_trained_on_evaluated_and_degraded(tmp_path):
     shards = tmp_path / "shards"
     write_tar(shards / "0.tar", labelled(range(6)))

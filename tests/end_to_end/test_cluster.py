@@ -13,6 +13,8 @@ from benchmarks.chaos import VICTIMS, Chaos
 from tests.servers import servers, wait_for
 from tests.support import crop, noisy_row, png, results, write_rows
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def two_nodes():
@@ -39,11 +41,15 @@ def training(tmp_path_factory):
     return checkpoints, ["configs/train.yaml", *places, "size=16", "steps=12", "batch_size=7", "previews=false"]
 
 
-def test_submitted_jobs_train_and_restore_on_both_nodes(two_nodes, client, training, tmp_path):
+@pytest.fixture(scope="module")
+def calm_run(two_nodes, training):
+    """What it printed."""
     two_nodes.submit("job", "train", *training[1], "run=calm")
-    code, log = two_nodes.finish("job")
-    assert code == 0, log
-    assert "on 2 workers with 1 core each" in log
+    return two_nodes.succeeded("job")
+
+
+def test_submitted_jobs_train_and_restore_on_both_nodes(two_nodes, client, calm_run, tmp_path):
+    assert "on 2 workers with 1 core each" in calm_run
     version = client.get_model_version_by_alias("laptop", "champion")
     assert len(client.get_metric_history(version.run_id, "loss")) == 12
 
@@ -59,9 +65,8 @@ def test_submitted_jobs_train_and_restore_on_both_nodes(two_nodes, client, train
     assert not list((tmp_path).glob(".scorepipe-*"))
 
 
-@pytest.mark.slow
 def test_training_outlasts_a_killed_driver_and_mlflow_and_is_registered_once_with_the_calm_runs_weights(
-    two_nodes, client, training
+    two_nodes, client, training, calm_run
 ):
     checkpoints, arguments = training
     arguments = [*arguments, "name=rough", "run=rough", "checkpoint_every=4", "plugins=tests.plugins.gated"]
@@ -97,7 +102,6 @@ def test_training_outlasts_a_killed_driver_and_mlflow_and_is_registered_once_wit
     assert weights[0] == weights[1]
 
 
-@pytest.mark.slow
 def test_a_node_that_has_sigterm_gets_a_checkpoint_saved_and_training_goes_on_without_it(two_nodes, training):
     checkpoints, arguments = training
     gate = checkpoints / "drained" / "hold-6"
@@ -120,9 +124,7 @@ def chaos(two_nodes):
     return Chaos(two_nodes, rows=120)
 
 
-@pytest.mark.parametrize(
-    "victim", [pytest.param(each, marks=() if each == "driver" else pytest.mark.slow) for each in VICTIMS]
-)
+@pytest.mark.parametrize("victim", VICTIMS)
 def test_a_restoration_that_is_struck_midway_ends_with_the_calm_runs_rows(chaos, victim):
     found = chaos.trial(victim, victim, lambda _: chaos.stored(victim), np.random.default_rng(0))
     assert 0 < found["stored"] < found["rows"] == 120

@@ -14,6 +14,8 @@ def test_a_short_demo_beats_its_measurements_and_prints_nothing_of_ray_or_mlflow
     assert done.returncode == 0, done.stderr
     ours = ("1. ", "2. ", "3. ", "Run demo-", "Checking images: ", "Training: ", "Degrading: ", "Restoring: ")
     assert [line for line in done.stderr.splitlines() if not line.startswith(ours)] == []
+    starts = [line for line in done.stderr.splitlines() if "starting workers" in line]
+    assert len(starts) == len(set(starts))
     assert "raylet" not in done.stdout
     assert Path(done.stdout.splitlines()[-1].removeprefix("Report: ")).is_file()
     assert sorted(each.name for each in tmp_path.iterdir()) == [".scorepipe", "scorepipe-demo"]

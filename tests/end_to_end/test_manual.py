@@ -9,7 +9,7 @@ from PIL import Image
 from pipeline.cli import main
 from tests.support import code_blocks, results
 
-pytestmark = pytest.mark.usefixtures("hub_prior", "cluster")
+pytestmark = pytest.mark.usefixtures("hub_prior")
 
 
 def follow(page, heading):
@@ -24,6 +24,7 @@ def follow(page, heading):
     return names
 
 
+@pytest.mark.usefixtures("inline")
 def test_measurements_from_plain_pyarrow_are_restored_with_the_hub_prior_and_duckdb_reads_them(
     tmp_path, monkeypatch, capsys
 ):
@@ -35,6 +36,8 @@ def test_measurements_from_plain_pyarrow_are_restored_with_the_hub_prior_and_duc
         assert -10 * np.log10(np.mean((restored - row["truth"]) ** 2)) > 22
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("cluster")
 def test_the_mri_example_runs_on_two_workers_and_beats_zero_filling(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = follow("operators.md", "MRI from end to end")

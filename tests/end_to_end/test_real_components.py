@@ -1,4 +1,4 @@
-"""Ray on two nodes, MLflow on PostgreSQL with a password, and S3 for all that is stored. These tests run in order."""
+"""Ray on two nodes, MLflow on PostgreSQL with a password, and S3 for all that is stored."""
 
 import io
 import json
@@ -21,9 +21,10 @@ PROGRAMS = os.environ.get("SCOREPIPE_TEST_SERVERS", "")
 BUCKET = "s3://scorepipe"
 SECRETS = ("AWS_SECRET_ACCESS_KEY", "PGPASSWORD", "MLFLOW_TRACKING_PASSWORD", "RAY_AUTH_TOKEN")
 
-pytestmark = pytest.mark.skipif(
-    not PROGRAMS, reason="SCOREPIPE_TEST_SERVERS does not name a folder with weed and postgres"
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not PROGRAMS, reason="SCOREPIPE_TEST_SERVERS does not name a folder with weed and postgres"),
+]
 
 
 def s3(path):
@@ -94,7 +95,7 @@ COURSE = (
 )
 
 
-def test_training_waits_for_a_node_that_comes_later(stack, client):
+def training_waits_for_a_node_that_comes_later(stack, client):
     upload("photos/a.parquet", [{"image": png(crop(index))} for index in range(40)])
     waiting = ("autoscale=true", "workers=2", "device=cpu", "worker_cores=1")
     stack.submit("train", "train", *COURSE, *waiting, "steps=2", "network.preset=tiny", "sde.kind=edm")
@@ -104,7 +105,7 @@ def test_training_waits_for_a_node_that_comes_later(stack, client):
     assert client.get_model_version_by_alias("photos", "champion").version == "1"
 
 
-def test_retraining_outlasts_a_killed_node_and_promotes_a_better_challenger(stack, client):
+def retraining_outlasts_a_killed_node_and_promotes_a_better_challenger(stack, client):
     upload("photos/b.parquet", [{"image": png(crop(index))} for index in range(40, 80)])
     with_keys = f"s3://scorepipe:{stack.env['AWS_SECRET_ACCESS_KEY']}@scorepipe/photos"
     stack.submit(
@@ -131,7 +132,7 @@ RESTORE = (f"input={BUCKET}/measurements", f"output={BUCKET}/restored", "model=m
 SLOW = ("solver.kind=dps", "solver.steps=150", "batch_size=4")
 
 
-def test_a_restoration_keeps_its_model_while_the_alias_moves_and_outlasts_a_killed_node(stack, client):
+def a_restoration_keeps_its_model_while_the_alias_moves_and_outlasts_a_killed_node(stack, client):
     stack.start_node()
     upload("measurements/a.parquet", [noisy_row(index, index) for index in range(48)])
     stack.submit("restore", "restore", *RESTORE, *SLOW)
@@ -144,7 +145,7 @@ def test_a_restoration_keeps_its_model_while_the_alias_moves_and_outlasts_a_kill
     assert json.loads(s3("restored/summary.json").read())["counts"]["ok"] == 48
 
 
-def test_no_secret_is_in_a_log_or_a_stored_file(stack, client):
+def no_secret_is_in_a_log_or_a_stored_file(stack, client):
     root = s3("")
     files = root.filesystem.get_file_info(pa.fs.FileSelector(root.path, recursive=True))
     texts = [Location(root.filesystem, each.path).read() for each in files if each.is_file]
@@ -158,8 +159,7 @@ def test_no_secret_is_in_a_log_or_a_stored_file(stack, client):
     assert [name for name in SECRETS if any(stack.env[name].encode() in text for text in texts)] == []
 
 
-@pytest.mark.slow
-def test_lost_storage_stops_a_job_with_one_message(stack):
+def lost_storage_stops_a_job_with_one_message(stack):
     upload("measurements/b.parquet", [noisy_row(index, index) for index in range(48, 200)])
     stack.submit("lost", "restore", *RESTORE, *SLOW)
     stack.until("lost", lambda: "Restoring: " in stack.log("lost"))
@@ -168,3 +168,12 @@ def test_lost_storage_stops_a_job_with_one_message(stack):
     assert code == 1
     assert "mend the storage, and run the job again" in log
     assert "Traceback" not in log
+
+
+def test_jobs_on_real_servers_outlast_their_faults(stack, client):
+    """Each step begins where the one before ended."""
+    training_waits_for_a_node_that_comes_later(stack, client)
+    retraining_outlasts_a_killed_node_and_promotes_a_better_challenger(stack, client)
+    a_restoration_keeps_its_model_while_the_alias_moves_and_outlasts_a_killed_node(stack, client)
+    no_secret_is_in_a_log_or_a_stored_file(stack, client)
+    lost_storage_stops_a_job_with_one_message(stack)

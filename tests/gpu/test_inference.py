@@ -145,7 +145,7 @@ def test_the_likelihood(cuda):
 @pytest.mark.parametrize(
     ("precision", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 0.02), (torch.float16, 0.005)], ids=str
 )
-@pytest.mark.parametrize("size", [(8, 12), (1, 1)], ids=str)
+@pytest.mark.parametrize("size", [(8, 12), (5, 7)], ids=str)
 def test_a_tuned_network_and_its_gradient(cuda, make_prior, precision, tolerance, size):
     def run(prior, device):
         x = RowNoise(0, "ab", "x")(torch.empty(2, 3, *size, device=device)).requires_grad_()

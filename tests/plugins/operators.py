@@ -3,6 +3,7 @@
 import glob
 import os
 import time
+from pathlib import Path
 from typing import Literal
 
 import torch
@@ -18,14 +19,18 @@ class Scaled(Operator):
 
 
 class Patient(Operator):
-    """Its row goes on only once a file matches `until`."""
+    """The row that comes first leaves its name in the file `first`. Any other waits until a file matches `until`."""
 
     kind: Literal["patient"] = "patient"
+    name: str
+    first: str
     until: str
 
     def __call__(self, x, tensors):
-        deadline = time.monotonic() + 60
-        while not glob.glob(self.until):
+        deadline, first = time.monotonic() + 60, Path(self.first)
+        if not first.exists():
+            first.write_text(self.name)
+        while first.read_text() != self.name and not glob.glob(self.until):
             assert time.monotonic() < deadline, "the file never came"
             time.sleep(0.1)
         return x

@@ -14,7 +14,7 @@ import pipeline
 from pipeline.cli import main
 from pipeline.data.storage import Location
 from pipeline.networks import loading
-from pipeline.runtime import lineage, registry, source, versions
+from pipeline.runtime import lineage, mlflow_models, registry, source, versions
 from pipeline.runtime.tracking import Tracking
 from tests.support import ROOT, crop, small_prior
 
@@ -23,7 +23,7 @@ PRIOR = small_prior(classes=("cat", "dog"))
 
 def register(name):
     with Tracking().run("train", name) as run:
-        registry.log_prior(run, "step-1", PRIOR.files())
+        mlflow_models.log_prior(run, "step-1", PRIOR.files())
         versions.register(run, name, "step-1", {})
     return run
 

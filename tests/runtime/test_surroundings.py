@@ -10,8 +10,9 @@ from pipeline.errors import Refused, Stopped
 from pipeline.runtime import console
 from pipeline.runtime.cluster import _check_address
 from pipeline.runtime.conductor import whole_message
+from pipeline.runtime.console import without_secrets
 from pipeline.runtime.requirements import NodeRequirements
-from pipeline.runtime.tracking import Tracking, without_secrets
+from pipeline.runtime.tracking import Tracking
 from tests.support import ROOT
 
 

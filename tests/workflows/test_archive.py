@@ -21,7 +21,7 @@ from pipeline.data.storage import Location
 from pipeline.restoration.scans import Originals
 from tests.support import noisy_row, photograph, psnr, results, snapshot, with_noise, write_rows
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = pytest.mark.usefixtures("inline")
 
 CLEAN = photograph(144, 160)
 NOISY = with_noise(CLEAN, 20)
@@ -63,7 +63,7 @@ def scans(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def restored(cluster, scans):
+def restored(inline, scans):
     """Inside the input, and in two runs."""
     before, output = snapshot(scans), scans / "restored"
     trial = pipeline.restore(pipeline.RestoreConfig(input=scans, output=output, limit=2))

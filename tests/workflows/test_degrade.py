@@ -11,7 +11,7 @@ from scipy import ndimage
 from pipeline.cli import main
 from tests.support import crop, png
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = pytest.mark.usefixtures("inline")
 
 
 def tensor(row, name):

@@ -19,7 +19,7 @@ from pipeline.inverse.solve import solve
 from pipeline.inverse.solvers import Auto
 from tests.support import NOISE, code_blocks, crop, noisy_row, pixels, png, results, small_prior, snapshot, write_rows
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = pytest.mark.usefixtures("inline")
 
 SHAPES = [(3, 33, 47), (3, 16, 24), (1, 28, 28), (3, 1, 1)]
 BAD = {
@@ -61,7 +61,7 @@ def mixed_rows():
 
 
 @pytest.fixture(scope="module")
-def mixed(cluster, prior_folder, tmp_path_factory):
+def mixed(inline, prior_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("mixed")
     write_rows(folder / "in" / "rows.parquet", mixed_rows())
     code = restore(f"input={folder}/in", f"output={folder}/out", f"model={prior_folder}", "batch_size=8")
@@ -165,11 +165,12 @@ def test_other_weights_and_another_input_are_refused(mixed, prior_folder, tmp_pa
     assert "input was" in capsys.readouterr().err
 
 
-def test_dps_gives_a_row_the_same_alone_and_in_batches_on_two_workers_that_both_work(prior_folder, tmp_path):
+@pytest.mark.usefixtures("cluster")
+def test_dps_gives_a_row_the_same_alone_inline_and_in_batches_on_two_workers_that_both_work(prior_folder, tmp_path):
     rows = [noisy_row(index, index, noise=None) for index in range(16)]
     common = (f"model={prior_folder}", "solver.kind=dps", "solver.steps=12", "noise.sigma=0.05", "precision=fp32")
     forwards, backwards = write_rows(tmp_path / "a.parquet", rows), write_rows(tmp_path / "b.parquet", rows[::-1])
-    assert restore(f"input={forwards}", f"output={tmp_path}/two", "workers=2", *common) == 0
+    assert restore(f"input={forwards}", f"output={tmp_path}/two", "workers=2", "engine=ray", *common) == 0
     assert restore(f"input={backwards}", f"output={tmp_path}/one", "workers=1", "batch_size=1", "limit=4", *common) == 0
     together, alone = results(tmp_path / "two"), results(tmp_path / "one")
     assert json.loads((tmp_path / "two" / "summary.json").read_text())["rows_by_worker"] == [8, 8]
@@ -180,6 +181,8 @@ def test_dps_gives_a_row_the_same_alone_and_in_batches_on_two_workers_that_both_
     assert pq.read_table(tmp_path / "one" / "results").schema.field("id").type == pa.int64()
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("cluster")
 def test_rows_that_end_their_workers_process_fail_alone_after_two_deaths_each(prior_folder, tmp_path):
     fragile = {
         "operator": json.dumps({"kind": "fragile", "record": f"{tmp_path}/deaths"}),
@@ -189,7 +192,7 @@ def test_rows_that_end_their_workers_process_fail_alone_after_two_deaths_each(pr
     file = write_rows(
         tmp_path / "in.parquet", [noisy_row(index, index, fate=[2.0 * (index != 1)], **fragile) for index in range(3)]
     )
-    assert restore(f"input={file}", f"output={tmp_path}/out", f"model={prior_folder}", "workers=1") == 3
+    assert restore(f"input={file}", f"output={tmp_path}/out", f"model={prior_folder}", "workers=1", "engine=ray") == 3
     rows = results(tmp_path / "out")
     assert [rows[index]["status"] for index in range(3)] == ["failed", "ok", "failed"]
     assert "process ended 2 times" in rows[0]["error"]
@@ -206,12 +209,16 @@ def test_a_batch_that_runs_out_of_memory_is_halved_and_later_ones_stay_small(pri
     assert (sizes[:2], set(sizes[2:])) == ([12, 6], {3})
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("cluster")
 def test_a_finished_row_is_stored_while_a_slow_one_is_still_at_work(prior_folder, tmp_path):
-    slow = json.dumps({"kind": "patient", "until": f"{tmp_path}/out/results/*.parquet"})
-    file = write_rows(tmp_path / "in.parquet", [noisy_row("quick"), noisy_row("slow", operator=slow)])
-    assert restore(f"input={file}", f"output={tmp_path}/out", f"model={prior_folder}", "workers=1") == 0
-    parts = sorted((tmp_path / "out" / "results").iterdir())
-    assert [pq.read_table(part)["id"].to_pylist() for part in parts] == [["quick"], ["slow"]]
+    """Ray lets an actor take its batches in any order, so whichever row comes second is the slow one."""
+    files = {"until": f"{tmp_path}/out/results/*.parquet", "first": f"{tmp_path}/first"}
+    rows = [noisy_row(name, operator=json.dumps({"kind": "patient", "name": name, **files})) for name in "ab"]
+    file = write_rows(tmp_path / "in.parquet", rows)
+    assert restore(f"input={file}", f"output={tmp_path}/out", f"model={prior_folder}", "workers=1", "engine=ray") == 0
+    ids = [pq.read_table(part)["id"].to_pylist() for part in sorted((tmp_path / "out" / "results").iterdir())]
+    assert ids == ([["a"], ["b"]] if (tmp_path / "first").read_text() == "a" else [["b"], ["a"]])
 
 
 def test_a_second_job_on_an_output_is_refused_while_the_first_lives(prior_folder, tmp_path, monkeypatch, capsys):

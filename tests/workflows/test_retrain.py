@@ -1,4 +1,4 @@
-"""One model's life, so these tests run in order."""
+"""Scheduled retraining, and moving the champion by hand."""
 
 import re
 
@@ -12,10 +12,10 @@ from pipeline.runtime import registry, versions
 from pipeline.runtime.tracking import Tracking
 from tests.support import crop, png, snapshot
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("nightly")
     (folder / "photos").mkdir()
@@ -52,13 +52,13 @@ def test_a_holdout_that_leaves_too_little_is_refused(folder, capsys):
     assert "a share between 0 and 1" in capsys.readouterr().err
 
 
-def test_the_first_version_becomes_the_champion(folder):
+def the_first_version_becomes_the_champion(folder):
     assert main(arguments(folder, "steps=2", "size=12", "sde.kind=edm")) == 0
     assert aliases() == {"champion": 1}
     assert version(1).tags["scorepipe.decision"] == "first"
 
 
-def test_a_better_challenger_is_promoted_though_its_job_dies_between_the_two_aliases(folder, monkeypatch):
+def a_better_challenger_is_promoted_though_its_job_dies_between_the_two_aliases(folder, monkeypatch):
     add_photos(folder, range(60, 80))
     client = type(Tracking().client)
     set_alias = client.set_registered_model_alias
@@ -76,7 +76,8 @@ def test_a_better_challenger_is_promoted_though_its_job_dies_between_the_two_ali
 WORSE = ("steps=2", "learning_rate=0.02")
 
 
-def test_the_next_job_finishes_that_promotion_and_keeps_its_own_worse_challenger_out(folder, capsys):
+def the_next_job_finishes_that_promotion_and_keeps_its_own_worse_challenger_out(folder, capsys):
+    capsys.readouterr()
     assert main(arguments(folder, *WORSE)) == 0
     out, err = capsys.readouterr()
     assert "left models:/nightly/2 undecided. It is now promoted: its denoising error is" in err
@@ -87,7 +88,7 @@ def test_the_next_job_finishes_that_promotion_and_keeps_its_own_worse_challenger
     assert [each.name for each in (folder / "checkpoints").glob("nightly-*")] == [version(3).tags["scorepipe.run"]]
 
 
-def test_mlflow_has_the_decision_and_its_numbers():
+def mlflow_has_the_decision_and_its_numbers():
     run = Tracking().client.get_run(version(2).run_id).data
     assert (run.tags["scorepipe.decision"], run.tags["scorepipe.against"]) == ("promoted", "models:/nightly/1")
     assert 0 < run.metrics["gain.low"] < run.metrics["gain"] < run.metrics["gain.high"]
@@ -97,14 +98,14 @@ def test_mlflow_has_the_decision_and_its_numbers():
     assert (card.size, card.sde.kind, card.provenance["init"]) == ((12, 12), "edm", "models:/nightly/1")
 
 
-def test_a_challenger_starts_from_the_champions_weights():
+def a_challenger_starts_from_the_champions_weights():
     old, new, first = (registry.pin(f"models:/nightly/{number}").prior.network.stem.weight for number in (2, 3, 1))
     # Two steps of Adam move a weight by twice the rate at most, and the first two versions share their start.
     assert (new - old).abs().max() < 0.041
     assert ((new - first) * (old - first)).sum() > 0.5 * (old - first).square().sum()
 
 
-def test_promote_moves_the_alias_to_a_version_and_back(capsys):
+def promote_moves_the_alias_to_a_version_and_back(capsys):
     assert main(["promote", "model=models:/nightly/3"]) == 0
     assert aliases() == {"champion": 3, "previous": 2}
     assert main(["promote", "model=models:/nightly/3"]) == 0
@@ -117,7 +118,7 @@ def test_promote_moves_the_alias_to_a_version_and_back(capsys):
     assert aliases() == {"champion": 2, "previous": 3}
 
 
-def test_unchanged_data_trains_nothing_whichever_version_is_champion(folder, capsys):
+def unchanged_data_trains_nothing_whichever_version_is_champion(folder, capsys):
     assert main(["promote", f"model=runs:/{version(1).run_id}/step-2"]) == 0
     assert aliases() == {"champion": 1, "previous": 2}
     (folder / "photos" / "0.png").rename(folder / "photos" / "renamed.png")
@@ -133,3 +134,14 @@ def test_a_run_that_overlaps_another_is_refused(folder, monkeypatch, capsys):
     with lease.leased(Location.parse(f"{folder}/checkpoints/.retrain/nightly", ""), "name", print):
         assert main(arguments(folder, "steps=5")) == 2
     assert "name nightly is in use by a running job" in capsys.readouterr().err
+
+
+def test_one_models_life(folder, monkeypatch, capsys):
+    """Each step begins where the one before ended."""
+    the_first_version_becomes_the_champion(folder)
+    a_better_challenger_is_promoted_though_its_job_dies_between_the_two_aliases(folder, monkeypatch)
+    the_next_job_finishes_that_promotion_and_keeps_its_own_worse_challenger_out(folder, capsys)
+    mlflow_has_the_decision_and_its_numbers()
+    a_challenger_starts_from_the_champions_weights()
+    promote_moves_the_alias_to_a_version_and_back(capsys)
+    unchanged_data_trains_nothing_whichever_version_is_champion(folder, capsys)

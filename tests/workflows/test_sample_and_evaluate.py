@@ -10,7 +10,7 @@ from pipeline.networks.prior import Card, Prior
 from tests.plugins.bright import Bright
 from tests.support import crop, png, results, write_rows
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = pytest.mark.usefixtures("inline")
 
 
 @pytest.fixture(scope="module")
@@ -60,6 +60,7 @@ def test_evaluate_gives_the_closed_forms_of_a_gaussian_prior(gaussian, tmp_path)
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("cluster")
 def test_every_metric_has_an_interval_and_a_floor_and_workers_change_nothing(gaussian, dinov2, tmp_path):
     held_out = write_rows(tmp_path / "a.parquet", [{"image": png(crop(index, 8, 8, 1))} for index in range(9)])
     sampler = {"kind": "heun", "steps": 4}
@@ -76,8 +77,10 @@ def test_every_metric_has_an_interval_and_a_floor_and_workers_change_nothing(gau
         "sampler": sampler,
     }
     one, two = (
-        pipeline.evaluate(pipeline.EvaluateConfig(output=tmp_path / str(workers), workers=workers, **common))
-        for workers in (1, 2)
+        pipeline.evaluate(
+            pipeline.EvaluateConfig(output=tmp_path / str(workers), workers=workers, engine=engine, **common)
+        )
+        for workers, engine in ((1, "inline"), (2, "ray"))
     )
     assert one.metrics == pytest.approx(two.metrics, rel=1e-4)
     assert (one.ok, one.metrics["sample_count"], one.metrics["floor_count"]) == (9, 4, 4)

@@ -16,7 +16,7 @@ from pipeline.runtime import registry
 from pipeline.runtime.tracking import Tracking
 from tests.support import crop, noisy_row, pixels, png, results, snapshot, write_rows
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster", "inline")]
 
 
 @pytest.fixture(scope="module")
@@ -140,7 +140,6 @@ def test_a_run_with_no_whole_checkpoint_is_refused_and_left_as_it_is(trained, se
     assert snapshot(folder) == before
 
 
-@pytest.mark.slow
 def test_a_lost_worker_is_replaced_within_the_run_which_ends_as_an_unbroken_one(trained, settings, tmp_path, capsys):
     plugins = ["tests.plugins.lost_worker"]
     config = pipeline.TrainConfig(**settings | {"name": "lost"}, checkpoints=tmp_path, previews=False, plugins=plugins)
@@ -159,13 +158,16 @@ def test_init_refuses_keys_and_classes_that_its_prior_does_not_have(trained, set
 
 
 def test_nan_on_one_rank_stops_all_and_the_resumed_run_has_the_weights_of_one_with_previews(trained, settings):
-    config = pipeline.TrainConfig(**settings, run="broken", previews=False)
+    config = pipeline.TrainConfig(**settings | {"name": "broken"}, run="broken", previews=False)
     with pytest.raises(pipeline.Stopped, match=r"not finite by step 5.*checkpoint of step 4 stays"):
         pipeline.train(config.model_copy(update={"plugins": ("tests.plugins.nan_on_rank_one",)}))
-    assert registry.resolve("models:/pets/latest") == "models:/pets/1"
+    assert not Tracking().client.search_registered_models("name = 'broken'")
+    Tracking().client.create_registered_model("broken")
+    Tracking().client.create_model_version("broken", f"{trained.checkpoints}/step-8")
+    Tracking().client.set_registered_model_alias("broken", "champion", "1")
 
     resumed = pipeline.train(config)
-    assert (resumed.resumed_from, resumed.model, resumed.champion) == (4, "models:/pets/2", False)
+    assert (resumed.resumed_from, resumed.model, resumed.champion) == (4, "models:/broken/2", False)
     assert registry.pin(resumed.model).digest == registry.pin(trained.model).digest
     assert [point.step for point in Tracking().client.get_metric_history(resumed.run_id, "loss")] == list(range(1, 9))
 
@@ -280,7 +282,9 @@ def test_promoting_a_checkpoint_registers_it_once(trained):
     config = pipeline.PromoteConfig(model=f"runs:/{trained.run}/step-2")
     first, again = pipeline.promote(config), pipeline.promote(config)
     assert (first.moved, again.moved, again.model, again.previous) == (True, False, first.model, trained.model)
-    assert registry.pin("models:/pets@champion").digest == registry.pin(config.model).digest
+    promoted = registry.pin("models:/pets@champion").digest
+    pipeline.promote(pipeline.PromoteConfig(model=trained.model))
+    assert promoted == registry.pin(config.model).digest
 
 
 def test_a_dataset_that_is_mostly_unreadable_is_refused_before_training(tmp_path):

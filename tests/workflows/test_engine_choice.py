@@ -1,0 +1,128 @@
+"""`engine=auto` works in the calling process until the work turns out to be long."""
+
+import json
+import logging
+import os
+import subprocess
+import sys
+import warnings
+from contextlib import nullcontext
+
+import pytest
+import torch
+
+import pipeline
+from pipeline.data.lease import leased
+from pipeline.data.storage import Location
+from pipeline.restoration.pool_job import PoolJob
+from pipeline.runtime.cluster import Cluster
+from pipeline.runtime.tracking import Tracking
+from pipeline.workflows.job import BatchConfig
+from tests.support import noisy_row, results, write_rows
+
+JOB = """
+import sys, pipeline.cli, pipeline.restoration.inline_pool as inline
+{}
+code = pipeline.cli.main(sys.argv[1:])
+print("imported:", *sorted({{"mlflow", "ray.data"}} & set(sys.modules)))
+sys.exit(code)
+"""
+
+
+@pytest.fixture
+def arguments(tmp_path, prior_folder):
+    file = write_rows(tmp_path / "in.parquet", [noisy_row(index, index) for index in range(6)])
+    return {"input": file, "output": tmp_path / "out", "model": prior_folder, "batch_size": 2}
+
+
+def imports(arguments, prepare=""):
+    command = [
+        sys.executable,
+        "-c",
+        JOB.format(prepare),
+        "restore",
+        *(f"{key}={each}" for key, each in arguments.items()),
+    ]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.rpartition("imported:")[2].split()
+
+
+def test_a_small_job_starts_no_ray_and_a_rerun_with_nothing_to_do_does_not_even_import_mlflow(arguments):
+    assert imports(arguments) == ["mlflow"]
+    assert imports(arguments) == []
+    assert len(results(arguments["output"])) == 6
+
+
+@pytest.mark.slow
+def test_long_work_moves_to_ray_which_does_each_remaining_row_once(arguments):
+    # From the first finished batch on, any work that is left counts as long.
+    prepare = "import pipeline.restoration.pool_job as job; add = job.PoolJob.add\n"
+    prepare += "job.PoolJob.add = lambda *a: add(*a) or vars(inline).update(TRIAL_SECONDS=0, MOST_SECONDS_LEFT=0)"
+    assert imports(arguments, prepare) == ["mlflow", "ray.data"]
+    summary = json.loads((arguments["output"] / "summary.json").read_text())
+    assert (sum(summary["rows_by_worker"]), len(summary["rows_by_worker"]) > 1) == (6, True)
+    assert [row["status"] for row in results(arguments["output"]).values()] == ["ok"] * 6
+
+
+@pytest.mark.parametrize(
+    ("settings", "engine"),
+    [({}, "auto"), ({"workers": 1}, "auto"), ({"workers": 2}, "ray"), ({"plugins": ["json"]}, "ray")],
+)
+def test_several_workers_and_plugins_go_to_ray_at_once(settings, engine):
+    assert BatchConfig(**settings).chosen_engine() == engine
+
+
+def test_inline_refuses_several_workers():
+    with pytest.raises(ValueError, match="engine is inline"):
+        BatchConfig(engine="inline", workers=2)
+
+
+@pytest.mark.parametrize("crash", ["of the job", "of a worker"])
+def test_after_a_crash_a_job_goes_to_ray_where_a_row_cannot_end_it(arguments, monkeypatch, crash):
+    class OnRay(Exception):
+        pass
+
+    def start_ray(cluster):
+        raise OnRay
+
+    if crash == "of the job":
+        with leased(Location.parse(str(arguments["output"]), "output"), "output", print) as lease:
+            claim = lease.claim
+        claim.write(b"")
+    else:
+        with monkeypatch.context() as patch:
+            patch.setattr("pipeline.restoration.inline_pool._InlineSupervision.attempt", lambda *_: nullcontext(2))
+            assert pipeline.restore(pipeline.RestoreConfig(**arguments, engine="inline")).failed == 6
+    monkeypatch.setattr("ray.is_initialized", lambda: False)
+    monkeypatch.setattr(Cluster, "start_ray", start_ray)
+    with pytest.raises(OnRay):
+        pipeline.restore(pipeline.RestoreConfig(**arguments))
+
+
+def test_a_rerun_logs_to_mlflow_what_the_run_before_could_not(arguments, monkeypatch):
+    config = pipeline.RestoreConfig(**arguments, engine="inline")
+    with monkeypatch.context() as patch:
+        patch.setattr("pipeline.runtime.tracking.Run.log_results", lambda *_: os.stat(arguments["output"] / "none"))
+        with pytest.raises(FileNotFoundError):
+            pipeline.restore(config)
+    assert pipeline.restore(config).skipped == 6
+    run = json.loads((arguments["output"] / "_scorepipe.json").read_text())["mlflow_run"]
+    assert Tracking().client.get_run(run).data.metrics["ok"] == 6
+
+
+def test_a_job_leaves_the_callers_logging_warnings_and_threads_alone(arguments, monkeypatch, caplog):
+    add, threads = PoolJob.add, torch.get_num_threads()
+
+    def noisy_add(*given):
+        logging.getLogger("mine").warning("logged during the job")
+        warnings.warn("warned during the job", stacklevel=1)
+        add(*given)
+
+    monkeypatch.setattr(PoolJob, "add", noisy_add)
+    torch.set_num_threads(3)
+    with pytest.warns(UserWarning, match="warned during the job"):
+        pipeline.restore(pipeline.RestoreConfig(**arguments, engine="inline"))
+    after = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    assert ("logged during the job" in caplog.text, after) == (True, 3)
