@@ -86,10 +86,14 @@ class Mending:
 
     def _pose(self, y: Tensor, observed: Tensor | None, noise: Noise, device: torch.device) -> Problem:
         own = self.operator.operators if isinstance(self.operator, Chain) else (self.operator,)
-        steps = [each.stored() for each in own if each and not isinstance(each.stored(), Identity | Mask)]
+        # Without a mask for this file, nothing of it is missing.
+        left_out = Identity if observed is not None else Identity | Mask
+        steps = [each.stored() for each in own if each and not isinstance(each.stored(), left_out)]
         tensors = {name: torch.tensor(values) for name, values in self.given.items()}
         if observed is not None:
-            steps, tensors = [*steps, Mask()], tensors | {"mask": observed.float()}
+            # A chain may say where the mask acts. Otherwise it marks the damage to the picture as it is.
+            steps += [] if any(isinstance(each, Mask) for each in steps) else [Mask()]
+            tensors["mask"] = observed.float()
         operator = Chain(operators=tuple(steps)) if len(steps) > 1 else steps[0] if steps else Identity()
         operator.check(tensors)
         batched = {name: values[None].to(device) for name, values in tensors.items()}

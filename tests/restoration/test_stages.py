@@ -1,9 +1,11 @@
 import numpy as np
+import pytest
 import torch
 from skimage.restoration import inpaint_biharmonic
 
 import pipeline
 from pipeline.inverse.noise import Gaussian
+from pipeline.inverse.operators import Operator
 from pipeline.inverse.solvers import Auto
 from pipeline.restoration import stages
 from pipeline.restoration.mending import Mending
@@ -49,3 +51,15 @@ def test_an_image_that_is_mostly_holes_comes_out_better_than_by_biharmonic_inpai
     observed = np.random.default_rng(0).random(CLEAN.shape[:2]) > 0.7
     classic = 255 * inpaint_biharmonic(CLEAN, ~observed, channel_axis=2)
     assert psnr(mended(CLEAN * observed[..., None], observed), CLEAN) > psnr(classic, CLEAN) + 0.5
+
+
+@pytest.mark.parametrize(
+    ("given", "used"), [("mask blur", "mask blur"), ("blur mask", "blur mask"), ("blur", "blur mask")]
+)
+def test_a_chain_keeps_its_order_and_a_mask_that_it_does_not_name_comes_last(given, used):
+    members = [{"kind": kind, **({"sigma": 1} if kind == "blur" else {})} for kind in given.split()]
+    chain = Operator.parse({"kind": "chain", "operators": members})
+    bench = Bench(pipeline.load_prior("builtin:photo"), torch.device("cpu"), lambda share: None)
+    restore = Mending(Auto(steps=1), chain, Gaussian(sigma=0.05), {}, 1, 1, None, 0)
+    details = restore("a", np.full((3, 8, 8), 0.5, np.float32), np.eye(8) == 0, bench).details
+    assert [each["kind"] for each in details["operator"]["operators"]] == used.split()
