@@ -21,9 +21,9 @@ from scipy.stats import binomtest
 from torch import nn
 
 import pipeline
-from pipeline.data.images import decode, encode_png
-from pipeline.data.pixels import grid
-from pipeline.runtime.cluster import connect
+from pipeline.data.images.codec import decode, encode_png
+from pipeline.data.images.transforms import grid
+from pipeline.runtime.cluster.connect import connect
 from pipeline.runtime.console import quiet
 
 CLASSES = ("t-shirt", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "boot")

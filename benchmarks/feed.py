@@ -18,9 +18,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pipeline.data.prefetch import prefetched
-from pipeline.data.sources import Piece, find_images, read_piece
-from pipeline.data.storage import Location
+from pipeline.data.datasets.sources import Piece, find_images, read_piece
+from pipeline.data.storage.location import Location
+from pipeline.data.storage.prefetch import prefetched
 from pipeline.training.catalogue import Catalogue, _scan
 from pipeline.training.feed import Feed
 from tests.servers import free_port, servers

@@ -47,12 +47,12 @@ FAULTS: dict[tuple[str, str], list[Fault]] = {
             "size.sum() / (direction * product).sum()",
         ),
     ],
-    ("inverse/solvers/jacobian.py", "inverse/test_auto.py"): [
+    ("inverse/solvers/auto/jacobian.py", "inverse/test_auto.py"): [
         Fault("sigma for its square on the solver's Jacobian", "moved = sigma**2 *", "moved = sigma *"),
         Fault("the solver counts y twice", "y=problem.predict(to_unit_range(fitted))", "y=None"),
         Fault("sigma for its square in the solver's covariance", "1 / power + 1 / sigma**2", "1 / power + 1 / sigma"),
     ],
-    ("inverse/solvers/sharpening.py", "inverse/test_sharpening.py"): [
+    ("inverse/solvers/auto/sharpening.py", "inverse/test_sharpening.py"): [
         Fault("sharpening's pair has the same noise", "x - z", "x + z"),
         Fault("sharpening holds to y, not to the mean", "y=told", "y=None"),
         Fault("sharpening lets coarse shapes wander", "dct(mean - x)", "dct(x - x)"),
@@ -151,10 +151,10 @@ FAULTS: dict[tuple[str, str], list[Fault]] = {
     ("training/muon.py", "gpu/test_training.py::test_a_step_never_waits_for_the_gpu"): [
         Fault("GPU: the loss scaler waits for Muon", "_step_supports_amp_scaling = True", "pass"),
     ],
-    ("restoration/sampling.py", "gpu/test_tasks.py::test_sampling"): [
+    ("inference/tasks/sample.py", "gpu/test_tasks.py::test_sampling"): [
         Fault("GPU: NumPy of a tensor on the GPU", ".cpu().numpy()", ".numpy()"),
     ],
-    ("restoration/mending.py", "gpu/test_tasks.py::test_restoring_files"): [
+    ("inference/tasks/restore_image.py", "gpu/test_tasks.py::test_restoring_files"): [
         Fault("GPU: a file's mask left on the CPU", "values[None].to(device)", "values[None]"),
     ],
 }

@@ -47,12 +47,9 @@ __all__ = [
     "train",
 ]
 
-_ELSEWHERE = {"load_prior": "loading", "RestoreConfig": "workflows.restore_config"}
-"""The others are in their job's module. A config by itself imports sooner, which `--help` gains by."""
-
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = _ELSEWHERE.get(name, f"workflows.{name.removesuffix('Config').lower()}")
+    module = "loading" if name == "load_prior" else f"workflows.{name.removesuffix('Config').lower()}"
     return getattr(importlib.import_module(f"{__name__}.{module}"), name)

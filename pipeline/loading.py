@@ -12,7 +12,7 @@ def load_prior(source: str | Path) -> Prior:
     """
     text = str(source)
     if text.startswith(("models:", "runs:")) or ("://" in text and not text.lower().startswith("hf://")):
-        from pipeline.runtime import registry
+        from pipeline.runtime.tracking import registry
 
         return registry.pin(text).prior
     return loading.load_prior(source)

@@ -46,7 +46,7 @@ def cluster(_scratch_home):
 @pytest.fixture(scope="module")
 def inline():
     """Jobs run in this process, plugins too, unless they name Ray or several workers, whether or not a Ray is up."""
-    from pipeline.workflows.job import BatchConfig
+    from pipeline.workflows.common.config import BatchConfig
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(

@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 from pyarrow.fs import S3FileSystem
 
-from pipeline.data.storage import Location
+from pipeline.data.storage.location import Location
 from tests.support import ROOT
 
 BIN = Path(sys.executable).parent

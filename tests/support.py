@@ -13,7 +13,7 @@ from PIL import Image
 from skimage import data
 
 from pipeline.diffusion.sde import VP
-from pipeline.networks.presets import PRESETS
+from pipeline.networks.architectures.presets import PRESETS
 from pipeline.networks.prior import Card, Prior
 
 ROOT = Path(__file__).parents[1]

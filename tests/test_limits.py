@@ -379,11 +379,11 @@ def test_no_payload_ran_though_unpickling_would_run_it(folder):
 
 def attempt(action, target, *arguments):
     from pipeline.cli import main
-    from pipeline.data.images import decode, read_array
-    from pipeline.data.measurements import find_measurements, read_measurements
-    from pipeline.data.sources import class_names, find_images, read_piece
-    from pipeline.data.storage import Location, list_input
-    from pipeline.restoration.posing import pose, tensor_columns
+    from pipeline.data.datasets.measurements import find_measurements, read_measurements
+    from pipeline.data.datasets.sources import class_names, find_images, read_piece
+    from pipeline.data.images.codec import decode, read_array
+    from pipeline.data.storage.location import Location, list_input
+    from pipeline.inference.tasks.problems import pose, tensor_columns
 
     source = Location.parse(str(target), "input")
     match action:

@@ -18,8 +18,8 @@ from pipeline.inverse.operators import Blur
 from pipeline.inverse.problem import Problem
 from pipeline.inverse.solve import solve
 from pipeline.inverse.solvers import Auto
-from pipeline.networks.compilation import CompiledWhenBusy
-from pipeline.networks.engine import quickest_cuda_type, set_up_cuda, tune
+from pipeline.networks.acceleration.compilation import CompiledWhenBusy
+from pipeline.networks.acceleration.optimise import quickest_cuda_type, set_up_cuda, tune
 
 ROUNDS = 3
 """The last is timed. Those before it compile, and record the graphs."""

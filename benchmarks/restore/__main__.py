@@ -18,7 +18,7 @@ from benchmarks.restore.baselines import Baselines
 from benchmarks.restore.beyond import beyond_the_table
 from benchmarks.restore.tasks import LINEAR, OTHERS
 from pipeline import load_prior
-from pipeline.networks.engine import tune
+from pipeline.networks.acceleration.optimise import tune
 from pipeline.runtime.devices import TYPES, reuse_freed_memory
 
 REPO = "google/ddpm-cifar10-32"

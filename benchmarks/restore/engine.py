@@ -20,8 +20,8 @@ from pipeline import load_prior
 from pipeline.inverse.problem import Problem
 from pipeline.inverse.solve import solve
 from pipeline.inverse.solvers import DPS, Auto
-from pipeline.networks.compilation import CompiledWhenBusy
-from pipeline.networks.engine import quickest_type, set_up_cuda, tune
+from pipeline.networks.acceleration.compilation import CompiledWhenBusy
+from pipeline.networks.acceleration.optimise import quickest_type, set_up_cuda, tune
 from pipeline.runtime.devices import TYPES, reuse_freed_memory
 
 CPU, TASK, ROUNDS, STEPS = torch.device("cpu"), "gaussian blur", 3, 4

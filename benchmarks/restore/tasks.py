@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import torch
 
-from pipeline.data.images import decode
+from pipeline.data.images.codec import decode
 from pipeline.diffusion.randomness import row_generator
 from pipeline.inverse.noise import Gaussian, Poisson
 from pipeline.inverse.operators import Operator

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from pipeline.diffusion.sde import EDM
-from pipeline.networks.presets import PRESETS
+from pipeline.networks.architectures.presets import PRESETS
 from pipeline.networks.prior import Card
 from pipeline.training.batch import Batch
 from pipeline.training.learner import Learner, Recipe

@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow.parquet as pq
 
 import pipeline
-from pipeline.data.images import decode
-from pipeline.data.pixels import to_bytes
-from pipeline.runtime.tracking import Tracking
+from pipeline.data.images.codec import decode
+from pipeline.data.images.transforms import to_bytes
+from pipeline.runtime.tracking.runs import Tracking
 from pipeline.training.validation import Validation
 
 

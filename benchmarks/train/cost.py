@@ -4,7 +4,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from pipeline.diffusion.sde import EDM
-from pipeline.networks.presets import PRESETS
+from pipeline.networks.architectures.presets import PRESETS
 from pipeline.networks.prior import Card
 
 SIZES = {"tiny": 32, "small": 32, "base": 32, "large": 32, "huge": 256}

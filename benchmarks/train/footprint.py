@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchmarks.memory import peak_bytes
-from pipeline.data.images import encode_png
+from pipeline.data.images.codec import encode_png
 
 SHARDS, ROWS, SIDE = 40, 520, 256
 JOB = """

@@ -8,7 +8,7 @@ from diffusers import DDPMScheduler, UNet2DModel
 from diffusers.training_utils import EMAModel
 
 from pipeline.diffusion.sde import DDPM
-from pipeline.networks.diffusers_unet import DiffusersArchitecture
+from pipeline.networks.architectures.diffusers_unet import DiffusersArchitecture
 from pipeline.networks.prior import Card, Prior
 
 BATCH, WARM_UP = 16, 500

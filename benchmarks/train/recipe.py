@@ -9,8 +9,8 @@ import torch
 from benchmarks.train.bare import images_a_second
 from benchmarks.train.common import held_out, history, train, training_images
 from benchmarks.train.peer import learning_curve
-from pipeline.runtime import registry
 from pipeline.runtime.devices import reuse_freed_memory
+from pipeline.runtime.tracking import registry
 
 RATES, TUNING_SHARE = (3e-3, 1e-2, 3e-2), 0.15
 SHARES = (1 / 12, 1 / 6, 1 / 3, 1)

@@ -10,14 +10,14 @@ from typing import Any
 import ray
 import torch
 
-from pipeline.data.storage import Location
+from pipeline.data.storage.location import Location
 from pipeline.diagnostics.checks import Check
 from pipeline.diagnostics.examiner import Examiner, installed_versions
 from pipeline.diagnostics.trial import restored_images, training_losses
-from pipeline.runtime.cluster import marker_near, on_node
-from pipeline.runtime.conductor import whole_message
-from pipeline.runtime.requirements import SHARED_STORAGE
-from pipeline.runtime.resources import Node
+from pipeline.runtime.cluster.connect import marker_near, on_node
+from pipeline.runtime.cluster.requirements import SHARED_STORAGE
+from pipeline.runtime.cluster.resources import Node
+from pipeline.runtime.cluster.supervisor import whole_message
 
 DRIVER = "driver"
 _REMEDIES = {

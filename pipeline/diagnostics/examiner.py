@@ -14,15 +14,15 @@ import ray
 import torch
 import torch.distributed as dist
 
-from pipeline.data.storage import Location
+from pipeline.data.storage.location import Location
 from pipeline.diagnostics.checks import Check
 from pipeline.diagnostics.trial import STEPS, TOLERANCES, restored_images, training_losses
 from pipeline.errors import Refused
-from pipeline.networks.engine import quickest_cuda_type
+from pipeline.networks.acceleration.optimise import quickest_cuda_type
 from pipeline.runtime import devices
-from pipeline.runtime.conductor import whole_message
+from pipeline.runtime.cluster.requirements import SHARED_STORAGE
+from pipeline.runtime.cluster.supervisor import whole_message
 from pipeline.runtime.plugins import import_plugins
-from pipeline.runtime.requirements import SHARED_STORAGE
 from pipeline.version import __version__
 
 LIBRARIES = ("torch", "ray", "numpy", "pyarrow", "pydantic")

@@ -11,9 +11,9 @@ from pipeline.inverse.operators import Blur
 from pipeline.inverse.problem import Problem
 from pipeline.inverse.solve import solve
 from pipeline.inverse.solvers import Auto
-from pipeline.networks.engine import tune
+from pipeline.networks.acceleration.optimise import tune
+from pipeline.networks.architectures.presets import PRESETS
 from pipeline.networks.loading import PHOTO, load_prior
-from pipeline.networks.presets import PRESETS
 from pipeline.networks.prior import Card
 from pipeline.training.batch import Batch
 from pipeline.training.learner import Learner, Recipe

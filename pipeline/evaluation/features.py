@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pipeline.data.pixels import resized, to_bytes, with_channels
+from pipeline.data.images.transforms import resized, to_bytes, with_channels
 from pipeline.errors import Refused
+from pipeline.networks.checkpoints.hub import hub_errors
 from pipeline.networks.extras import import_extra
-from pipeline.networks.folder import hub_errors
 
 DINOV2 = "hf://facebook/dinov2-small"
 _SIDE, _AT_ONCE = 224, 16

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.data.rows import RowStore
+from pipeline.data.results.store import RowStore
 from pipeline.evaluation.metrics import mean_and_interval
-from pipeline.evaluation.report import Group
+from pipeline.evaluation.report.render import Group
 
 LABELS = {
     "psnr": ("PSNR", "dB"),

@@ -14,8 +14,8 @@ from pipeline.inverse.channels import match_channels
 from pipeline.inverse.problem import Problem
 from pipeline.inverse.solvers import Solver
 from pipeline.inverse.solvers.base import Details
+from pipeline.inverse.symmetry import Twins
 from pipeline.inverse.tiling import Tiled
-from pipeline.inverse.twins import Twins
 from pipeline.networks.prior import Prior
 
 

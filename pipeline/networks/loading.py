@@ -4,9 +4,9 @@ import os
 from pathlib import Path
 
 from pipeline.errors import Refused
-from pipeline.networks.adm_checkpoint import load_adm
-from pipeline.networks.diffusers_folder import CONFIGS, INDEX, SCHEDULERS, load_diffusers
-from pipeline.networks.folder import Folder, hub_folder
+from pipeline.networks.checkpoints.adm import load_adm
+from pipeline.networks.checkpoints.diffusers import CONFIGS, INDEX, SCHEDULERS, load_diffusers
+from pipeline.networks.checkpoints.hub import Folder, hub_folder
 from pipeline.networks.prior import CARD, WEIGHTS, Prior
 
 PHOTO = "builtin:photo"

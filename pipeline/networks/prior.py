@@ -17,11 +17,11 @@ from pipeline.diffusion.denoiser import per_row
 from pipeline.diffusion.prediction import Prediction, skip_and_out
 from pipeline.diffusion.sde import AnyProcess
 from pipeline.errors import Refused
-from pipeline.networks.adm import ADMArchitecture
-from pipeline.networks.architecture import Interface
-from pipeline.networks.diffusers_unet import DiffusersArchitecture
-from pipeline.networks.shrinkage import ShrinkageArchitecture
-from pipeline.networks.unet import UNetArchitecture
+from pipeline.networks.architectures.adm import ADMArchitecture
+from pipeline.networks.architectures.base import Interface
+from pipeline.networks.architectures.diffusers_unet import DiffusersArchitecture
+from pipeline.networks.architectures.shrinkage import ShrinkageArchitecture
+from pipeline.networks.architectures.unet import UNetArchitecture
 from pipeline.settings import Settings, explain, parse_json
 
 FORMAT_VERSION = 1

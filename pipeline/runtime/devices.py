@@ -9,8 +9,8 @@ import ray
 import torch
 
 from pipeline.errors import Refused
-from pipeline.networks.engine import set_up_cuda
-from pipeline.runtime.resources import Plan
+from pipeline.networks.acceleration.optimise import set_up_cuda
+from pipeline.runtime.cluster.resources import Plan
 
 TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3

@@ -2,7 +2,7 @@
 
 import os
 
-from pipeline.data.storage import Location
+from pipeline.data.storage.location import Location
 from pipeline.errors import Refused
 
 

@@ -8,10 +8,10 @@ import torch
 import torch.distributed as dist
 from ray.train.torch import TorchConfig
 
+from pipeline.runtime.cluster.requirements import NodeRequirements
+from pipeline.runtime.cluster.resources import Plan
 from pipeline.runtime.devices import set_up_torch
 from pipeline.runtime.plugins import import_plugins
-from pipeline.runtime.requirements import NodeRequirements
-from pipeline.runtime.resources import Plan
 
 
 def claim_device(plan: Plan, requirements: NodeRequirements) -> torch.device:

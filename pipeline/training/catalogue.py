@@ -9,14 +9,14 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from pipeline.data.images import decode
-from pipeline.data.pixels import to_bytes, with_channels
-from pipeline.data.sources import ImageSource, Piece, class_names, read_pieces
-from pipeline.data.storage import Location
+from pipeline.data.datasets.sources import ImageSource, Piece, class_names, read_pieces
+from pipeline.data.images.codec import decode
+from pipeline.data.images.transforms import to_bytes, with_channels
+from pipeline.data.storage.location import Location
 from pipeline.errors import BadRow, Refused
-from pipeline.runtime.board import Board
+from pipeline.runtime.cluster.datasets import stream_values
+from pipeline.runtime.cluster.events import Board
 from pipeline.runtime.console import Meter
-from pipeline.runtime.streams import stream_values
 
 SHARE_IMAGES = 2048
 MAX_CLASSES = 100_000

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline.data.outputs import Damaged, first_difference, read_json, write_json
-from pipeline.data.storage import Location
+from pipeline.data.results.manifest import Damaged, first_difference, read_json, write_json
+from pipeline.data.storage.location import Location
 from pipeline.errors import Refused
 from pipeline.networks.prior import CARD, WEIGHTS
 from pipeline.runtime.console import say

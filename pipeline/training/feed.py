@@ -10,12 +10,12 @@ import pyarrow as pa
 import ray
 from ray.data import Dataset
 
-from pipeline.data.images import decode
-from pipeline.data.pixels import fit, to_bytes, with_channels
-from pipeline.data.sources import read_pieces
+from pipeline.data.datasets.sources import read_pieces
+from pipeline.data.images.codec import decode
+from pipeline.data.images.transforms import fit, to_bytes, with_channels
 from pipeline.errors import Stopped
-from pipeline.runtime.board import Board
-from pipeline.runtime.streams import stream, stream_values
+from pipeline.runtime.cluster.datasets import stream, stream_values
+from pipeline.runtime.cluster.events import Board
 from pipeline.training.batch import Batch, slot_range
 from pipeline.training.catalogue import Catalogue
 from pipeline.training.order import MIXED_PIECES, ExampleOrder

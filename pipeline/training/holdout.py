@@ -1,21 +1,16 @@
-"""Keeping images out of training, and reading them to compare priors on.
+"""Keeping images out of training, to compare priors on.
 
 An image is known by its pixels. Its name, its place, its file format and the rest of the dataset have no say.
 """
 
 import math
-from collections import defaultdict
-from collections.abc import Iterator
-from functools import partial
 
 import numpy as np
 
-from pipeline.restoration.batches import Batching, Reader
 from pipeline.training.catalogue import Catalogue
 
 MAX_COMPARED = 10_000
 VALIDATED_SHARE, MAX_VALIDATED, LEAST_TO_VALIDATE = 0.02, 128, 32
-SHARE = 1024
 
 
 def split(images: Catalogue, share: float) -> tuple[Catalogue, Catalogue]:
@@ -40,17 +35,3 @@ def apart_from(images: Catalogue, held_out: Catalogue) -> Catalogue:
 def to_compare(held_out: Catalogue, most: int = MAX_COMPARED) -> Catalogue:
     """Each image once: copies would make a chance gain look certain."""
     return held_out.where(np.sort(np.unique(held_out.keys(), return_index=True)[1][:most]))
-
-
-def readers(images: Catalogue, batching: Batching) -> list[Reader]:
-    def shares() -> Iterator[dict[int, set[tuple[int, int]]]]:
-        for start in range(0, len(images), SHARE):
-            rows = defaultdict(set)
-            for index in range(start, min(len(images), start + SHARE)):
-                rows[int(images.piece[index])].add((int(images.row[index]), int(images.checksum[index])))
-            yield rows
-
-    return [
-        partial(batching.chosen_pictures, images.root, {images.piece_at(piece): rows for piece, rows in share.items()})
-        for share in shares()
-    ]

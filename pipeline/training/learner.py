@@ -14,11 +14,11 @@ from torch.nn.parallel import DistributedDataParallel
 from pipeline.diffusion.denoiser import to_model_range
 from pipeline.diffusion.losses import ScoreMatching, Weighting
 from pipeline.diffusion.randomness import row_generator
-from pipeline.networks.compilation import Compiled
-from pipeline.networks.ema import EMA, ema_decay
-from pipeline.networks.engine import kept_bytes
+from pipeline.networks.acceleration.compilation import Compiled
+from pipeline.networks.acceleration.optimise import kept_bytes
 from pipeline.networks.prior import Card, Prior, storable
 from pipeline.training.batch import Batch, slot_range
+from pipeline.training.ema import EMA, ema_decay
 from pipeline.training.muon import Muon, hidden_matrices
 
 Optimiser = Literal["muon", "adam"]

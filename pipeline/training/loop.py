@@ -12,14 +12,14 @@ import ray.train
 import torch
 import torch.distributed as dist
 
-from pipeline.data.lease import Lease
+from pipeline.data.storage.lease import Lease
 from pipeline.errors import Stopped
-from pipeline.networks.engine import quickest_type
+from pipeline.networks.acceleration.optimise import quickest_type
 from pipeline.networks.prior import WEIGHTS, read_tensors, weight_shapes, weights_digest
-from pipeline.runtime.board import POLL_SECONDS, Board
+from pipeline.runtime.cluster.events import POLL_SECONDS, Board
+from pipeline.runtime.cluster.requirements import NodeRequirements
+from pipeline.runtime.cluster.resources import Plan
 from pipeline.runtime.devices import TYPES, free_bytes, reuse_freed_memory
-from pipeline.runtime.requirements import NodeRequirements
-from pipeline.runtime.resources import Plan
 from pipeline.training.backend import claim_device
 from pipeline.training.batch import Batch
 from pipeline.training.checkpoints import STATE, Checkpoints

@@ -6,8 +6,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 
-from pipeline.data.images import encode_png
-from pipeline.data.pixels import grid
+from pipeline.data.images.codec import encode_png
+from pipeline.data.images.transforms import grid
 from pipeline.diffusion.denoiser import to_unit_range
 from pipeline.diffusion.guidance import clipped, labelled
 from pipeline.diffusion.randomness import RowNoise

@@ -5,11 +5,11 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from pipeline.data.outputs import Damaged, read_json, write_json
+from pipeline.data.results.manifest import Damaged, read_json, write_json
 from pipeline.networks.prior import CARD, WEIGHTS
 from pipeline.runtime.console import say
-from pipeline.runtime.mlflow_models import MLMODEL, log_prior
-from pipeline.runtime.tracking import MlflowFault, Point, Run
+from pipeline.runtime.tracking.mlflow_models import MLMODEL, log_prior
+from pipeline.runtime.tracking.runs import MlflowFault, Point, Run
 from pipeline.training.checkpoints import Checkpoints
 
 UNSENT = "unsent.json"

@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import safetensors.torch
 from torch import Tensor
 
-from pipeline.data.lease import Lease
+from pipeline.data.storage.lease import Lease
 from pipeline.networks.prior import Prior
 from pipeline.training.checkpoints import STATE, Checkpoints
 

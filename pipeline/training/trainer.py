@@ -13,11 +13,11 @@ from ray.train import DataConfig, FailureConfig, RunConfig, ScalingConfig, Worke
 from ray.train.torch import TorchTrainer
 
 from pipeline.errors import Stopped
-from pipeline.runtime.board import Board
-from pipeline.runtime.cluster import Cluster, Shrunk
-from pipeline.runtime.conductor import conducted, own_error, whole_message
+from pipeline.runtime.cluster.connect import Cluster, Shrunk
+from pipeline.runtime.cluster.events import Board
+from pipeline.runtime.cluster.resources import Plan
+from pipeline.runtime.cluster.supervisor import conducted, own_error, whole_message
 from pipeline.runtime.console import Meter, say
-from pipeline.runtime.resources import Plan
 from pipeline.runtime.signals import postponed_interrupt
 from pipeline.training.backend import CheckedGpuConfig
 from pipeline.training.feed import BLOCK_BYTES, Feed

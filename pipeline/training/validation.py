@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from pipeline.data.sources import read_pieces
+from pipeline.data.datasets.sources import read_pieces
 from pipeline.evaluation.comparison import denoising_error
+from pipeline.evaluation.denoising import as_trained, denoising_errors
 from pipeline.networks.prior import Card, Prior
-from pipeline.restoration.scoring import as_trained, denoising_errors
 from pipeline.training.catalogue import Catalogue
 from pipeline.training.holdout import to_compare
 

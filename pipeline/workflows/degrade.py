@@ -6,24 +6,24 @@ from functools import partial
 
 from pydantic import Field, PositiveInt
 
-from pipeline.data.formats import measurement_schema
-from pipeline.data.rows import RowStore
-from pipeline.data.sources import find_images, paths_are_ids
+from pipeline.data.datasets.sources import find_images, paths_are_ids
+from pipeline.data.results.schemas import measurement_schema
+from pipeline.data.results.store import RowStore
 from pipeline.errors import Refused
 from pipeline.evaluation.findings import Findings
+from pipeline.inference.engine.batching import Batching
+from pipeline.inference.engine.pool import run_pool
+from pipeline.inference.engine.worker import Cells
+from pipeline.inference.tasks.degrade import Degrading
+from pipeline.inference.tasks.problems import implied_operator
 from pipeline.inverse.noise import AnyNoise, Gaussian
 from pipeline.inverse.operators import AnyOperator, Chain, Operator
-from pipeline.restoration.batches import Batching
-from pipeline.restoration.degrading import Degrading
-from pipeline.restoration.pool import run_pool
-from pipeline.restoration.posing import implied_operator
-from pipeline.restoration.worker import Cells
+from pipeline.runtime.cluster.resources import Device
 from pipeline.runtime.console import Meter, say
-from pipeline.runtime.resources import Device
-from pipeline.workflows.given import KERNEL, digests, read_given
-from pipeline.workflows.job import IMAGES, BatchConfig, Place, started
-from pipeline.workflows.output import Output
-from pipeline.workflows.publishing import BatchSummary, headline
+from pipeline.workflows.common.config import IMAGES, BatchConfig, Place, started
+from pipeline.workflows.common.operator_files import KERNEL, digests, read_given
+from pipeline.workflows.common.output_dir import Output
+from pipeline.workflows.common.summary import BatchSummary, headline
 
 SHARE = 1024
 BATCH = 32

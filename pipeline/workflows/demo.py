@@ -7,20 +7,20 @@ from importlib.resources import files
 
 from pydantic import Field
 
-from pipeline.data.images import decode, encode_png
-from pipeline.data.outputs import REPORT, SUMMARY, read_json
-from pipeline.data.pixels import fit
-from pipeline.data.storage import Location
+from pipeline.data.images.codec import decode, encode_png
+from pipeline.data.images.transforms import fit
+from pipeline.data.results.manifest import REPORT, SUMMARY, read_json
+from pipeline.data.storage.location import Location
 from pipeline.errors import Refused
 from pipeline.inverse.noise import Gaussian
 from pipeline.inverse.operators import Blur, Downsample, Identity, RandomMask
 from pipeline.runtime.console import duration, say
 from pipeline.runtime.places import durable
+from pipeline.workflows.common.config import Place, RayConfig, Summary, started
 from pipeline.workflows.degrade import DegradeConfig, degrade
-from pipeline.workflows.job import Place, RayConfig, Summary, started
-from pipeline.workflows.restore import RestoreConfig, restore
-from pipeline.workflows.train import train
-from pipeline.workflows.train_config import TrainConfig
+from pipeline.workflows.restore.job import RestoreConfig, restore
+from pipeline.workflows.train.config import TrainConfig
+from pipeline.workflows.train.job import train
 
 TRAINING = (
     "brick.png",

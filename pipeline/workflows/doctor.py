@@ -6,17 +6,17 @@ from dataclasses import dataclass
 import ray
 from pydantic import Field
 
-from pipeline.data.storage import Location
+from pipeline.data.storage.location import Location
 from pipeline.diagnostics.checks import Check, table
 from pipeline.diagnostics.examination import DRIVER, Examination
 from pipeline.errors import Refused, Stopped
-from pipeline.runtime.cluster import connect, live_nodes
+from pipeline.runtime.cluster.connect import connect, live_nodes
+from pipeline.runtime.cluster.resources import Device
 from pipeline.runtime.console import count, quiet, say, without_secrets
 from pipeline.runtime.places import can_track, durable
-from pipeline.runtime.resources import Device
 from pipeline.runtime.signals import terminable
-from pipeline.runtime.tracking import Tracking
-from pipeline.workflows.job import Config, Place, Summary
+from pipeline.runtime.tracking.runs import Tracking
+from pipeline.workflows.common.config import Config, Place, Summary
 
 
 class DoctorConfig(Config):

@@ -6,10 +6,10 @@ from pydantic import Field
 
 from pipeline.errors import Refused
 from pipeline.networks.prior import CARD, WEIGHTS
-from pipeline.runtime import registry
 from pipeline.runtime.console import quiet
 from pipeline.runtime.places import durable
-from pipeline.workflows.job import MODEL, Config, Place, Summary
+from pipeline.runtime.tracking import registry
+from pipeline.workflows.common.config import MODEL, Config, Place, Summary
 
 
 class ExportConfig(Config):

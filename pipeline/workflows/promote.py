@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pydantic import Field
 
 from pipeline.errors import Refused
-from pipeline.runtime import registry, versions
 from pipeline.runtime.console import quiet
-from pipeline.runtime.tracking import Run, Tracking
-from pipeline.workflows.job import Config, Place, Summary
+from pipeline.runtime.tracking import registry, versions
+from pipeline.runtime.tracking.runs import Run, Tracking
+from pipeline.workflows.common.config import Config, Place, Summary
 
 
 class PromoteConfig(Config):

@@ -7,23 +7,23 @@ from typing import Literal
 import pyarrow as pa
 from pydantic import Field, PositiveInt
 
-from pipeline.data.formats import result_schema
-from pipeline.data.outputs import RESULTS
-from pipeline.data.rows import RowStore
+from pipeline.data.results.manifest import RESULTS
+from pipeline.data.results.schemas import result_schema
+from pipeline.data.results.store import RowStore
 from pipeline.diffusion.guidance import AnyLikelihood
 from pipeline.diffusion.samplers import Ancestral, AnySampler
 from pipeline.errors import Refused
 from pipeline.evaluation.findings import read_findings
+from pipeline.evaluation.report.gallery import sample_sections
+from pipeline.inference.engine.batching import Batching
+from pipeline.inference.engine.pool import run_pool
+from pipeline.inference.tasks.records import Format, ResultRows
+from pipeline.inference.tasks.sample import Sampling
 from pipeline.networks.prior import Prior
-from pipeline.restoration.batches import Batching
-from pipeline.restoration.gallery import sample_sections
-from pipeline.restoration.pool import run_pool
-from pipeline.restoration.results import Format, ResultRows
-from pipeline.restoration.sampling import Sampling
 from pipeline.runtime.console import Meter
-from pipeline.workflows.job import MODEL, BatchConfig, Place, started
-from pipeline.workflows.output import Output
-from pipeline.workflows.publishing import BatchSummary, publish
+from pipeline.workflows.common.config import MODEL, BatchConfig, Place, started
+from pipeline.workflows.common.output_dir import Output
+from pipeline.workflows.common.summary import BatchSummary, publish
 
 SHOWN = 64
 SHARE = 65_536

@@ -11,8 +11,8 @@ import pytest
 import tifffile
 from PIL import ExifTags, Image, ImageCms, ImageOps, PngImagePlugin
 
-from pipeline.data.encoding import Signed, encode_pages
-from pipeline.data.images import decode, decode_pages
+from pipeline.data.images.codec import decode, decode_pages
+from pipeline.data.images.writer import Signed, encode_pages
 from pipeline.errors import BadRow
 
 RANDOM = np.random.default_rng(0)

@@ -12,8 +12,8 @@ import pytest
 import tifffile
 from PIL import Image, ImageCms, ImageOps
 
-from pipeline.data.images import decode, encode_png, has_image_extension, has_image_signature, read_array
-from pipeline.data.storage import Location
+from pipeline.data.images.codec import decode, encode_png, has_image_extension, has_image_signature, read_array
+from pipeline.data.storage.location import Location
 from pipeline.errors import BadRow
 
 DEEP = np.random.default_rng(0).integers(0, 65536, (20, 28, 4), dtype=np.uint16)
@@ -271,8 +271,8 @@ def test_png_is_clamped_and_rounded_but_never_stretched():
 
 def test_reading_a_small_png_imports_no_heavy_library():
     script = (
-        "import sys, pipeline.configuration, pipeline.evaluation.metrics, pipeline.evaluation.report;"
-        "from pipeline.data.images import decode; decode(sys.stdin.buffer.read());"
+        "import sys, pipeline.configuration, pipeline.evaluation.metrics, pipeline.evaluation.report.render;"
+        "from pipeline.data.images.codec import decode; decode(sys.stdin.buffer.read());"
         "print(sorted({'torch', 'imagecodecs', 'tifffile', 'skimage', 'scipy'} & set(sys.modules)))"
     )
     run = subprocess.run([sys.executable, "-c", script], input=saved(RGB, "PNG"), capture_output=True, check=True)

@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from pipeline.data import lease as module
-from pipeline.data.lease import leased
-from pipeline.data.storage import Location
+from pipeline.data.storage import lease as module
+from pipeline.data.storage.lease import leased
+from pipeline.data.storage.location import Location
 from pipeline.errors import Refused, Stopped
 
 

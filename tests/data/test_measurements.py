@@ -5,10 +5,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from pipeline.data import parquet
-from pipeline.data.formats import result_schema, to_table
-from pipeline.data.measurements import find_measurements, look_up, read_measurements
-from pipeline.data.storage import Location, list_input
+from pipeline.data.datasets.measurements import find_measurements, look_up, read_measurements
+from pipeline.data.results.schemas import result_schema, to_table
+from pipeline.data.storage import parquet
+from pipeline.data.storage.location import Location, list_input
 from pipeline.errors import Refused, Stopped
 from tests.support import write_rows
 

@@ -8,11 +8,11 @@ from itertools import pairwise
 import pytest
 from pyarrow.fs import FileSelector
 
-from pipeline.data import storage
-from pipeline.data.lease import leased
-from pipeline.data.prefetch import prefetched
-from pipeline.data.sources import find_images, read_piece, read_pieces
-from pipeline.data.storage import CONCURRENT_REQUESTS, Location, list_input
+from pipeline.data.datasets.sources import find_images, read_piece, read_pieces
+from pipeline.data.storage import location as storage
+from pipeline.data.storage.lease import leased
+from pipeline.data.storage.location import CONCURRENT_REQUESTS, Location, list_input
+from pipeline.data.storage.prefetch import prefetched
 from pipeline.errors import Refused
 from tests.servers import servers
 from tests.support import crop, png
@@ -69,7 +69,7 @@ def test_files_that_are_fetched_ahead_come_in_order_and_as_they_are_read_alone(m
     files = {f"class {index % 3}/{index}": png(crop(index, 8 + index % 9)) for index in range(150)}
     root = s3("loose")
     list(prefetched(root, lambda name: (root / name).write(files.get(name, b"text")), [*files, "notes.txt"]))
-    monkeypatch.setattr("pipeline.data.sources.MAX_PREFETCHED_BYTES", sorted(map(len, files.values()))[75])
+    monkeypatch.setattr("pipeline.data.datasets.sources.MAX_PREFETCHED_BYTES", sorted(map(len, files.values()))[75])
     source = find_images(root)
     entries = [entry for each in read_pieces(root, source.pieces) for entry in each]
     assert [(entry.id, entry.content) for entry in entries] == sorted(files.items())

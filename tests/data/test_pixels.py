@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from pipeline.data.pixels import fit, grid, to_bytes, with_channels
+from pipeline.data.images.transforms import fit, grid, to_bytes, with_channels
 
 COLOUR = np.random.default_rng(0).integers(0, 256, (3, 33, 47)).astype(np.float32) / 255
 

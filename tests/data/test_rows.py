@@ -5,10 +5,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from pipeline.data import rows as module
-from pipeline.data.formats import result_schema
-from pipeline.data.rows import RowStore
-from pipeline.data.storage import Location
+from pipeline.data.results import store as module
+from pipeline.data.results.schemas import result_schema
+from pipeline.data.results.store import RowStore
+from pipeline.data.storage.location import Location
 from pipeline.errors import Refused, Stopped
 
 

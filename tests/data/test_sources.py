@@ -4,9 +4,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from pipeline.data.images import decode
-from pipeline.data.sources import class_names, find_images, paths_are_ids, read_piece
-from pipeline.data.storage import Location, list_input
+from pipeline.data.datasets.sources import class_names, find_images, paths_are_ids, read_piece
+from pipeline.data.images.codec import decode
+from pipeline.data.storage.location import Location, list_input
 from pipeline.errors import BadRow, Refused
 from tests.support import crop, png, write_rows
 

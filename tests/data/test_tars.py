@@ -10,10 +10,10 @@ import pytest
 from pyarrow.fs import LocalFileSystem, SubTreeFileSystem
 
 import pipeline
-from pipeline.data import tars
-from pipeline.data.images import decode
-from pipeline.data.sources import find_images, read_piece
-from pipeline.data.storage import Location
+from pipeline.data.datasets import webdataset as tars
+from pipeline.data.datasets.sources import find_images, read_piece
+from pipeline.data.images.codec import decode
+from pipeline.data.storage.location import Location
 from pipeline.errors import BadRow, Refused
 from tests.support import crop, png, write_rows
 

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 from mlflow import MlflowClient
 
-from pipeline.data.storage import Location
+from pipeline.data.storage.location import Location
 from tests.servers import free_port, servers
 from tests.support import crop, noisy_row, png
 

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 from playwright.sync_api import sync_playwright
 
-from pipeline.evaluation.report import Item, Report, Section, render
+from pipeline.evaluation.report.render import Item, Report, Section, render
 
 NAME = "<img src=x onerror=alert(1)> #1?.jpg"
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from pipeline.evaluation.report import Group, Item, Metric, Report, Section, render
+from pipeline.evaluation.report.render import Group, Item, Metric, Report, Section, render
 
 LEVELS = np.random.default_rng(0).integers(60, 200, (3, 32, 40))
 IMAGE = np.float32(LEVELS / 255)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from pipeline.networks.engine import set_up_cuda
+from pipeline.networks.acceleration.optimise import set_up_cuda
 from tests.simulated_cuda import simulated_cuda
 
 
@@ -25,5 +25,5 @@ def _short_inner_solves(monkeypatch):
     if not torch.cuda.is_available():
         monkeypatch.setattr("pipeline.inverse.solvers.conditioning._ITERATIONS", 5)
         monkeypatch.setattr("pipeline.inverse.solvers.nonlinear._ITERATIONS", 4)
-        monkeypatch.setattr("pipeline.inverse.solvers.phases._REFLECTIONS", 2)
-        monkeypatch.setattr("pipeline.inverse.solvers.phases._STARTS", 2)
+        monkeypatch.setattr("pipeline.inverse.solvers.auto.raar._REFLECTIONS", 2)
+        monkeypatch.setattr("pipeline.inverse.solvers.auto.raar._STARTS", 2)

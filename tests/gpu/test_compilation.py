@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from pipeline.networks.compilation import MOST_COMPILED_SHAPES, Compiled, CompiledWhenBusy
+from pipeline.networks.acceleration.compilation import MOST_COMPILED_SHAPES, Compiled, CompiledWhenBusy
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 COMPILE = torch.compile
@@ -32,7 +32,7 @@ def test_only_a_few_shapes_are_compiled_and_only_after_they_have_taken_long(monk
     if DEVICE == "cpu":  # Building would need a C++ compiler and a minute.
         compile_with(monkeypatch, "eager")
     now = [0.0]
-    monkeypatch.setattr("pipeline.networks.compilation.monotonic", lambda: now[0])
+    monkeypatch.setattr("pipeline.networks.acceleration.compilation.monotonic", lambda: now[0])
     network = CompiledWhenBusy(Telling(), seconds=10)
 
     def compiled(length):

@@ -12,8 +12,8 @@ from pipeline.inverse.noise import Gaussian, Grain, Poisson, PoissonGaussian
 from pipeline.inverse.operators import Blur, Downsample, Identity, Mask, Operator
 from pipeline.inverse.solve import solve
 from pipeline.inverse.solvers import DPS, Auto
-from pipeline.networks.adm import ADMArchitecture
-from pipeline.networks.engine import tune
+from pipeline.networks.acceleration.optimise import tune
+from pipeline.networks.architectures.adm import ADMArchitecture
 from pipeline.networks.prior import Card, Prior
 from pipeline.settings import members
 from tests.gpu.checks import assert_near, never_waiting

@@ -9,24 +9,24 @@ import torch
 from PIL import Image
 
 from pipeline import load_prior
-from pipeline.data.archive import Scan
-from pipeline.data.measurements import find_measurements, read_measurements
-from pipeline.data.storage import Location, list_input
+from pipeline.data.datasets.image_folder import Scan
+from pipeline.data.datasets.measurements import find_measurements, read_measurements
+from pipeline.data.storage.location import Location, list_input
 from pipeline.diffusion.samplers import DDIM
 from pipeline.evaluation.features import DINOV2, Features
+from pipeline.inference.engine.batching import Draw, Picture
+from pipeline.inference.engine.memory_budget import Room
+from pipeline.inference.engine.worker import Bench
+from pipeline.inference.tasks.folder_reader import Originals, ScanRow
+from pipeline.inference.tasks.records import ResultRows
+from pipeline.inference.tasks.restore_files import Archiving
+from pipeline.inference.tasks.restore_image import Mending
+from pipeline.inference.tasks.restore_rows import Restoring
+from pipeline.inference.tasks.sample import Sampling
+from pipeline.inference.tasks.score import Scoring
 from pipeline.inverse.operators import Blur
 from pipeline.inverse.solvers import Auto
-from pipeline.networks.engine import tune
-from pipeline.restoration.archiving import Archiving
-from pipeline.restoration.batches import Draw, Picture
-from pipeline.restoration.mending import Mending
-from pipeline.restoration.restoring import Restoring
-from pipeline.restoration.results import ResultRows
-from pipeline.restoration.room import Room
-from pipeline.restoration.sampling import Sampling
-from pipeline.restoration.scans import Originals, ScanRow
-from pipeline.restoration.scoring import Scoring
-from pipeline.restoration.worker import Bench
+from pipeline.networks.acceleration.optimise import tune
 from pipeline.training.previews import preview
 from pipeline.training.validation import Validation
 from tests.support import crop, noisy_row, photograph, pixels, png, small_prior, with_noise, write_rows
@@ -75,7 +75,7 @@ def test_sampling(cuda):
 
 
 def test_scoring(cuda, monkeypatch):
-    monkeypatch.setattr("pipeline.restoration.scoring.Auto", lambda **options: Auto(steps=1, **options))
+    monkeypatch.setattr("pipeline.inference.tasks.score.Auto", lambda **options: Auto(steps=1, **options))
     metrics = ("denoising_error", "psnr", "ssim")
     for on_gpu, on_cpu in on_both(cuda, Scoring(metrics, 0, thumbnails=True), PICTURES):
         for name in metrics:

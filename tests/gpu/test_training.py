@@ -6,7 +6,7 @@ import safetensors.torch
 import torch
 
 from pipeline.diagnostics.trial import TOLERANCES, restored_images, training_losses
-from pipeline.networks.presets import PRESETS
+from pipeline.networks.architectures.presets import PRESETS
 from pipeline.networks.prior import storable
 from tests.gpu.checks import never_waiting
 from tests.training.learners import batch, learner

@@ -13,8 +13,8 @@ from pipeline.inverse.operators import Blur, Chain, Downsample, Identity, Mask, 
 from pipeline.inverse.operators.blur import passed_power
 from pipeline.inverse.problem import Problem
 from pipeline.inverse.solvers import Auto
+from pipeline.inverse.solvers.auto.jacobian import mean_given
 from pipeline.inverse.solvers.conditioning import condition
-from pipeline.inverse.solvers.jacobian import mean_given
 from pipeline.inverse.solvers.nonlinear import descend, linear_part
 from pipeline.inverse.spectrum import dct, idct, natural_spectrum, power_like
 from tests.diffusion.mixture import seeded

@@ -9,13 +9,13 @@ from PIL import Image, ImageDraw
 from scipy import ndimage
 
 import pipeline
-from pipeline.inverse.estimation import estimate_noise
+from pipeline.inverse.estimators.noise import estimate_noise
 from pipeline.inverse.noise import Gaussian, Grain
 from pipeline.inverse.operators import Identity
 from pipeline.inverse.problem import Problem
 from pipeline.inverse.solve import solve
 from pipeline.inverse.solvers import Auto
-from pipeline.inverse.solvers.denoising import denoise, unclipped
+from pipeline.inverse.solvers.auto.denoising import denoise, unclipped
 from pipeline.inverse.spectrum import dct, idct
 from tests.support import photograph, psnr, with_noise
 

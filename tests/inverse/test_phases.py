@@ -11,7 +11,7 @@ from pipeline.diffusion.sde import VP
 from pipeline.inverse.noise import Gaussian
 from pipeline.inverse.operators import FourierMagnitude
 from pipeline.inverse.solvers import Auto
-from pipeline.inverse.solvers.phases import reflected
+from pipeline.inverse.solvers.auto.raar import reflected
 from pipeline.inverse.spectrum import power_like
 from tests.diffusion.mixture import seeded
 from tests.inverse.test_auto import SPECTRUM, measure, scenes, stationary

@@ -6,8 +6,10 @@ import torch
 from pipeline.diffusion.sde import VP
 from pipeline.inverse.noise import Gaussian, Poisson
 from pipeline.inverse.operators import Blur, Downsample, Mask, Operator
-from pipeline.inverse.solvers import Auto, auto, sharpening
-from pipeline.inverse.solvers.levels import visit
+from pipeline.inverse.solvers import Auto
+from pipeline.inverse.solvers.auto import sharpening
+from pipeline.inverse.solvers.auto import solver as auto
+from pipeline.inverse.solvers.auto.anneal import visit
 from pipeline.inverse.spectrum import dct
 from tests.diffusion.mixture import seeded
 from tests.inverse.test_auto import NOISE, error, measure, scenes

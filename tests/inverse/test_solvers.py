@@ -19,8 +19,8 @@ from pipeline.inverse.problem import Problem
 from pipeline.inverse.solve import solve
 from pipeline.inverse.solvers import DAPS, DPS, AnySolver, Auto, ConditionalSDE, DiffPIR
 from pipeline.inverse.solvers.nonlinear import descend
+from pipeline.networks.architectures.unet import UNetArchitecture
 from pipeline.networks.prior import Card, Prior
-from pipeline.networks.unet import UNetArchitecture
 from pipeline.settings import kind_of, members
 from tests.diffusion.mixture import gaussian, seeded
 

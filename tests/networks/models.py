@@ -7,7 +7,7 @@ import torch
 from safetensors import safe_open
 
 from pipeline.diffusion.sde import VP
-from pipeline.networks.presets import PRESETS
+from pipeline.networks.architectures.presets import PRESETS
 from pipeline.networks.prior import Card, Prior
 from tests.networks.seeded_weights import seeded_weights
 

@@ -7,7 +7,7 @@ import torch
 
 from pipeline.diffusion.samplers import Ancestral
 from pipeline.errors import Refused
-from pipeline.networks.diffusers_scheduler import CHAIN_SCHEDULERS, EDM_SCHEDULERS
+from pipeline.networks.checkpoints.diffusers_scheduler import CHAIN_SCHEDULERS, EDM_SCHEDULERS
 from pipeline.networks.loading import load_prior
 from tests.networks.models import NCSNPP, edit_json, normal, save_diffusers, truncate
 

@@ -2,9 +2,9 @@ import pytest
 import torch
 from torch import nn
 
-from pipeline.networks.engine import quickest_type, tune
-from pipeline.networks.group_norm import FrozenGroupNorm
-from pipeline.networks.presets import PRESETS
+from pipeline.networks.acceleration.group_norm import FrozenGroupNorm
+from pipeline.networks.acceleration.optimise import quickest_type, tune
+from pipeline.networks.architectures.presets import PRESETS
 from pipeline.networks.prior import Card, Prior
 from tests.networks.models import normal
 from tests.support import small_prior

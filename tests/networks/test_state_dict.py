@@ -3,7 +3,7 @@ import io
 import pytest
 import torch
 
-from pipeline.networks.state_dict import read_state_dict
+from pipeline.networks.checkpoints.state_dict import read_state_dict
 
 
 @pytest.mark.parametrize("zipped", [True, False])

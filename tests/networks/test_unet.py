@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from pipeline.networks.ema import EMA, ema_decay
+from pipeline.training.ema import EMA, ema_decay
 from tests.networks.models import normal, own_prior
 
 

@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch import nn
 
-from pipeline.networks import winograd
-from pipeline.networks.engine import tune
+from pipeline.networks.acceleration import winograd
+from pipeline.networks.acceleration.optimise import tune
+from pipeline.networks.architectures.unet import UNetArchitecture
 from pipeline.networks.prior import Card, Prior
-from pipeline.networks.unet import UNetArchitecture
 from tests.networks.models import normal
 from tests.networks.test_engine import CPU, value_and_slope
 from tests.support import small_prior

@@ -3,7 +3,7 @@
 import time
 from pathlib import Path
 
-from pipeline.restoration.restoring import Restoring
+from pipeline.inference.tasks.restore_rows import Restoring
 
 _restore = Restoring.__call__
 

@@ -12,10 +12,10 @@ from mlflow import MlflowClient
 
 import pipeline
 from pipeline.cli import main
-from pipeline.data.storage import Location
+from pipeline.data.storage.location import Location
 from pipeline.networks import loading
-from pipeline.runtime import lineage, mlflow_models, registry, source, versions
-from pipeline.runtime.tracking import Tracking
+from pipeline.runtime.tracking import lineage, mlflow_models, registry, source, versions
+from pipeline.runtime.tracking.runs import Tracking
 from tests.support import ROOT, crop, small_prior
 
 PRIOR = small_prior(classes=("cat", "dog"))

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipeline.errors import Refused
-from pipeline.runtime.resources import READER_CPUS, Node, plan_resources
+from pipeline.runtime.cluster.resources import READER_CPUS, Node, plan_resources
 
 
 def plan(shapes, workers="auto", device="auto", most=1000):

@@ -6,9 +6,9 @@ import pytest
 import ray
 
 from pipeline.errors import Stopped
-from pipeline.runtime.board import Board
-from pipeline.runtime.resources import Plan
-from pipeline.runtime.streams import Pool, stream_values
+from pipeline.runtime.cluster.datasets import Pool, stream_values
+from pipeline.runtime.cluster.events import Board
+from pipeline.runtime.cluster.resources import Plan
 
 pytestmark = pytest.mark.usefixtures("cluster")
 

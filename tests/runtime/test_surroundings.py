@@ -5,14 +5,14 @@ from importlib.metadata import version
 
 import pytest
 
-from pipeline.data.storage import Location
+from pipeline.data.storage.location import Location
 from pipeline.errors import Refused, Stopped
 from pipeline.runtime import console
-from pipeline.runtime.cluster import _check_address
-from pipeline.runtime.conductor import whole_message
+from pipeline.runtime.cluster.connect import _check_address
+from pipeline.runtime.cluster.requirements import NodeRequirements
+from pipeline.runtime.cluster.supervisor import whole_message
 from pipeline.runtime.console import without_secrets
-from pipeline.runtime.requirements import NodeRequirements
-from pipeline.runtime.tracking import Tracking
+from pipeline.runtime.tracking.runs import Tracking
 from tests.support import ROOT
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 from pipeline.diffusion.sde import VP
+from pipeline.networks.architectures.unet import UNetArchitecture
 from pipeline.networks.prior import Card
-from pipeline.networks.unet import UNetArchitecture
 from pipeline.training.batch import Batch
 from pipeline.training.learner import Learner, Recipe
 from tests.support import crop

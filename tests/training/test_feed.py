@@ -6,8 +6,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from pipeline.data.sources import find_images
-from pipeline.data.storage import Location
+from pipeline.data.datasets.sources import find_images
+from pipeline.data.storage.location import Location
 from pipeline.errors import Refused, Stopped
 from pipeline.training.catalogue import catalogue
 from pipeline.training.feed import Feed, unpack_batches

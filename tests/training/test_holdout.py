@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from pipeline.data.sources import find_images
-from pipeline.data.storage import Location
+from pipeline.data.datasets.sources import find_images
+from pipeline.data.storage.location import Location
 from pipeline.training import holdout
 from pipeline.training.catalogue import catalogue
 from pipeline.training.feed import Feed

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from pipeline.data.outputs import read_json, write_json
-from pipeline.data.storage import Location
+from pipeline.data.results.manifest import read_json, write_json
+from pipeline.data.storage.location import Location
 from pipeline.training import order
 from pipeline.training.checkpoints import Checkpoints
 from pipeline.training.order import ExampleOrder

@@ -14,11 +14,11 @@ from scipy import ndimage
 
 import pipeline
 from pipeline.cli import main
-from pipeline.data.archive import Scan
-from pipeline.data.images import decode
-from pipeline.data.sources import find_images, read_piece
-from pipeline.data.storage import Location
-from pipeline.restoration.scans import Originals
+from pipeline.data.datasets.image_folder import Scan
+from pipeline.data.datasets.sources import find_images, read_piece
+from pipeline.data.images.codec import decode
+from pipeline.data.storage.location import Location
+from pipeline.inference.tasks.folder_reader import Originals
 from tests.support import noisy_row, photograph, psnr, results, snapshot, with_noise, write_rows
 
 pytestmark = pytest.mark.usefixtures("inline")

@@ -12,16 +12,16 @@ import pytest
 import torch
 
 import pipeline
-from pipeline.data.lease import leased
-from pipeline.data.storage import Location
-from pipeline.restoration.pool_job import PoolJob
-from pipeline.runtime.cluster import Cluster
-from pipeline.runtime.tracking import Tracking
-from pipeline.workflows.job import BatchConfig
+from pipeline.data.storage.lease import leased
+from pipeline.data.storage.location import Location
+from pipeline.inference.engine.pool_job import PoolJob
+from pipeline.runtime.cluster.connect import Cluster
+from pipeline.runtime.tracking.runs import Tracking
+from pipeline.workflows.common.config import BatchConfig
 from tests.support import noisy_row, results, write_rows
 
 JOB = """
-import sys, pipeline.cli, pipeline.restoration.inline_pool as inline
+import sys, pipeline.cli, pipeline.inference.engine.inline_pool as inline
 {}
 code = pipeline.cli.main(sys.argv[1:])
 print("imported:", *sorted({{"mlflow", "ray.data"}} & set(sys.modules)))
@@ -57,7 +57,7 @@ def test_a_small_job_starts_no_ray_and_a_rerun_with_nothing_to_do_does_not_even_
 @pytest.mark.slow
 def test_long_work_moves_to_ray_which_does_each_remaining_row_once(arguments):
     # From the first finished batch on, any work that is left counts as long.
-    prepare = "import pipeline.restoration.pool_job as job; add = job.PoolJob.add\n"
+    prepare = "import pipeline.inference.engine.pool_job as job; add = job.PoolJob.add\n"
     prepare += "job.PoolJob.add = lambda *a: add(*a) or vars(inline).update(TRIAL_SECONDS=0, MOST_SECONDS_LEFT=0)"
     assert imports(arguments, prepare) == ["mlflow", "ray.data"]
     summary = json.loads((arguments["output"] / "summary.json").read_text())
@@ -92,7 +92,7 @@ def test_after_a_crash_a_job_goes_to_ray_where_a_row_cannot_end_it(arguments, mo
         claim.write(b"")
     else:
         with monkeypatch.context() as patch:
-            patch.setattr("pipeline.restoration.inline_pool._InlineSupervision.attempt", lambda *_: nullcontext(2))
+            patch.setattr("pipeline.inference.engine.inline_pool._InlineSupervision.attempt", lambda *_: nullcontext(2))
             assert pipeline.restore(pipeline.RestoreConfig(**arguments, engine="inline")).failed == 6
     monkeypatch.setattr("ray.is_initialized", lambda: False)
     monkeypatch.setattr(Cluster, "start_ray", start_ray)
@@ -103,7 +103,9 @@ def test_after_a_crash_a_job_goes_to_ray_where_a_row_cannot_end_it(arguments, mo
 def test_a_rerun_logs_to_mlflow_what_the_run_before_could_not(arguments, monkeypatch):
     config = pipeline.RestoreConfig(**arguments, engine="inline")
     with monkeypatch.context() as patch:
-        patch.setattr("pipeline.runtime.tracking.Run.log_results", lambda *_: os.stat(arguments["output"] / "none"))
+        patch.setattr(
+            "pipeline.runtime.tracking.runs.Run.log_results", lambda *_: os.stat(arguments["output"] / "none")
+        )
         with pytest.raises(FileNotFoundError):
             pipeline.restore(config)
     assert pipeline.restore(config).skipped == 6

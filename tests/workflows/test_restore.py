@@ -10,8 +10,8 @@ import torch
 from scipy import ndimage
 
 from pipeline.cli import main
-from pipeline.data import lease
-from pipeline.data.storage import Location
+from pipeline.data.storage import lease
+from pipeline.data.storage.location import Location
 from pipeline.inverse.noise import Gaussian
 from pipeline.inverse.operators import Mask
 from pipeline.inverse.problem import Problem

@@ -6,10 +6,10 @@ import pytest
 
 import pipeline
 from pipeline.cli import main
-from pipeline.data import lease
-from pipeline.data.storage import Location
-from pipeline.runtime import registry, versions
-from pipeline.runtime.tracking import Tracking
+from pipeline.data.storage import lease
+from pipeline.data.storage.location import Location
+from pipeline.runtime.tracking import registry, versions
+from pipeline.runtime.tracking.runs import Tracking
 from tests.support import crop, png, snapshot
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]

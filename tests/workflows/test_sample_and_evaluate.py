@@ -5,7 +5,7 @@ import pytest
 
 import pipeline
 from pipeline.diffusion.sde import EDM
-from pipeline.networks.presets import PRESETS
+from pipeline.networks.architectures.presets import PRESETS
 from pipeline.networks.prior import Card, Prior
 from tests.plugins.bright import Bright
 from tests.support import crop, png, results, write_rows

@@ -12,8 +12,8 @@ from PIL import Image
 
 import pipeline
 from pipeline.cli import main
-from pipeline.runtime import registry
-from pipeline.runtime.tracking import Tracking
+from pipeline.runtime.tracking import registry
+from pipeline.runtime.tracking.runs import Tracking
 from tests.support import crop, noisy_row, pixels, png, results, snapshot, write_rows
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster", "inline")]

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from pipeline.inverse.solvers.auto import Auto
+from pipeline.inverse.solvers.auto.solver import Auto
 from pipeline.inverse.solvers.base import Solver
 from pipeline.inverse.solvers.daps import DAPS
 from pipeline.inverse.solvers.diffpir import DiffPIR

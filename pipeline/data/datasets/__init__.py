@@ -1,0 +1,1 @@
+"""The inputs of jobs: image datasets, archives with their masks, and measurements."""

@@ -1,0 +1,286 @@
+"""The measurement format: checking a dataset, and reading its rows. docs/formats.md describes it."""
+
+import hashlib
+import json
+import math
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pipeline.data.datasets.ids import check_ids, plain
+from pipeline.data.datasets.sources import Piece, climbs_out, image_bytes
+from pipeline.data.images.codec import decode
+from pipeline.data.results.schemas import RESULT_COLUMNS, check_version
+from pipeline.data.storage.location import Listing, Location
+from pipeline.data.storage.parquet import (
+    check_row_sizes,
+    group_bytes,
+    is_parquet,
+    match_columns,
+    open_parquet,
+    read_batches,
+    stamp,
+)
+from pipeline.errors import BadRow, Refused, Stopped
+from pipeline.settings import parse_json
+
+MAX_VALUES = 2**28
+MAX_JSON_CHARACTERS = 2**16
+SHARE_ROWS, SHARE_BYTES = 4096, 256 * 2**20
+
+RowId = str | int
+Shape = tuple[int, ...]
+
+
+@dataclass
+class Measurement:
+    """One row. If `fault` is set, only `id`, `file`, `digest` and `carried` count."""
+
+    id: RowId
+    file: str
+    carried: dict[str, Any]
+    digest: str = ""
+    fault: str | None = None
+    tensors: dict[str, np.ndarray] = field(default_factory=dict)
+    """`y`, and the operator's own."""
+    x_shape: Shape | None = None
+    operator: str | None = None
+    noise: str | None = None
+    truth: bytes | np.ndarray | None = None
+
+    @property
+    def batch_key(self) -> tuple[object, ...]:
+        """Rows with equal keys can be stacked."""
+        shapes = tuple((name, values.shape) for name, values in self.tensors.items())
+        return self.fault is None, shapes, self.x_shape, self.operator, self.noise
+
+    @property
+    def pixels(self) -> int:
+        return math.prod((self.x_shape or self.tensors["y"].shape)[-2:]) if self.fault is None else 1
+
+    def true_image(self, shape: Shape) -> np.ndarray | None:
+        if self.truth is None:
+            return None
+        try:
+            truth = decode(self.truth) if isinstance(self.truth, bytes) else self.truth
+        except BadRow as error:
+            raise BadRow(f"truth cannot be read: {error}") from error
+        if truth.size != math.prod(shape) or (truth.ndim > 1 and truth.shape[-2:] != shape[-2:]):
+            raise BadRow(f"truth has the shape {list(truth.shape)}, but the unknown has {list(shape)}.")
+        if not np.isfinite(truth).all() or np.abs(truth).max() > 4:
+            raise BadRow(f"truth reaches {np.abs(truth).max():g}, but intensities are on [0, 1].")
+        return truth.reshape(shape)
+
+
+class Layout(NamedTuple):
+    """What a reader must know of a whole dataset."""
+
+    root: Location
+    id_type: pa.DataType
+    tensors: tuple[str, ...]
+    carried: pa.Schema
+
+
+@dataclass(frozen=True)
+class MeasurementSet:
+    layout: Layout
+    shares: list[list[Piece]]
+    """Row groups in order, in lists that are worth a task each."""
+    columns: frozenset[str]
+    """The known columns that any file has."""
+    total: int
+    """Rows, with those past the limit."""
+
+    @property
+    def count(self) -> int:
+        return sum(piece.rows for share in self.shares for piece in share)
+
+
+def _known(tensors: Collection[str]) -> list[str]:
+    shaped = ("y", "x", "truth", *tensors)
+    return ["id", "operator", "noise", *shaped, *(f"{name}_shape" for name in shaped)]
+
+
+def find_measurements(listing: Listing, tensors: Collection[str], limit: int | None) -> MeasurementSet:
+    """Check columns and ids, reading nothing else. `tensors` are the columns that operators declare."""
+    names = Listing(listing.root, list(filter(is_parquet, listing.names))).in_utf8().names
+    source, total = listing.root / names[0] if len(names) == 1 else listing.root, 0
+    id_columns, carried, columns = {}, [], set()
+    shares: list[list[Piece]] = []
+    held = math.inf
+    left = math.inf if limit is None else limit
+    for name in names:
+        file = listing.root / name
+        now = stamp(file)
+        with open_parquet(file) as reader:
+            found = _check_schema(file, reader.schema_arrow, tensors)
+            columns |= {key for key, spelling in found.items() if reader.schema_arrow.field(spelling).type != pa.null()}
+            carried.append(pa.schema([each for each in reader.schema_arrow if each.name not in found.values()]))
+            check_row_sizes(file, reader)
+            id_columns[name] = found["id"]
+            total += reader.metadata.num_rows
+            for group in range(reader.num_row_groups):
+                metadata = reader.metadata.row_group(group)
+                rows = int(min(metadata.num_rows, left))
+                if rows and held >= 1:
+                    shares.append([])
+                    held = 0
+                if rows:
+                    shares[-1].append(Piece(name, group, rows=rows, stamp=now))
+                held += max(rows / SHARE_ROWS, group_bytes(metadata) / SHARE_BYTES)
+                left -= rows
+    if not shares:
+        raise Refused(f"input {source} has no rows. Give Parquet files with measurements in them.")
+    id_type = check_ids(listing.root, id_columns)
+    try:
+        unified = pa.unify_schemas(carried, promote_options="permissive")
+    except pa.ArrowException as error:
+        raise Refused(f"input {source}: its files disagree on a column ({error}). Give it one type.") from error
+    nullable = pa.schema([pa.field(each.name, each.type) for each in unified])
+    return MeasurementSet(Layout(listing.root, id_type, tuple(tensors), nullable), shares, frozenset(columns), total)
+
+
+def _check_schema(file: Location, schema: pa.Schema, tensors: Collection[str]) -> dict[str, str]:
+    check_version(file, schema)
+    found = match_columns(file, schema, _known(tensors))
+    for name in ("id", "y", "y_shape"):
+        if name not in found:
+            raise Refused(
+                f"{file} has no column {name}. Measurements need id, y and y_shape; it has {', '.join(schema.names)}."
+            )
+    for name in match_columns(file, schema, set(RESULT_COLUMNS) - found.keys() - {"x", "x_shape"}).values():
+        raise Refused(f'{file} has a column "{name}", which is a name that results use. Rename it.')
+    return found
+
+
+def look_up(measurements: MeasurementSet, ids: Collection[RowId]) -> dict[RowId, Measurement]:
+    """The rows with these ids. Only the row groups that hold one are read."""
+    layout = measurements.layout
+    found: dict[RowId, Measurement] = {}
+    for piece in (piece for share in measurements.shares for piece in share):
+        if len(found) == len(ids):
+            break
+        with open_parquet(layout.root / piece.name) as reader:
+            name = match_columns(layout.root / piece.name, reader.schema_arrow, ["id"])["id"]
+            here = plain(reader.read_row_group(piece.group, [name]).column(0)).cast(layout.id_type).to_pylist()
+        places = {place for place, row_id in enumerate(here[: piece.rows]) if row_id in ids}
+        if places:
+            found |= {row.id: row for row in read_measurements(layout, piece._replace(rows=max(places) + 1), places)}
+    return found
+
+
+def read_measurements(layout: Layout, piece: Piece, only: Collection[int] | None = None) -> Iterator[Measurement]:
+    """A piece's rows, or `only` those at these places in it."""
+    file = layout.root / piece.name
+    if piece.stamp not in (None, stamp(file)):
+        raise Stopped(f"{file} was rewritten during the job. Run it again: what is finished is kept.")
+    left = piece.rows
+    for batch in read_batches(file, piece.group or 0):
+        found = match_columns(file, batch.schema, _known(layout.tensors))
+        columns = {name: batch.column(spelling) for name, spelling in found.items()}
+        carried = {name: batch.column(name) for name in layout.carried.names if name in batch.schema.names}
+        for index in range(min(left, len(batch))):
+            if only is not None and piece.rows - left + index not in only:
+                continue
+            cells = {name: column[index] for name, column in columns.items() if column[index].is_valid}
+            row_id = cells["id"].as_py()
+            # Carried cells stay Arrow: through Python, nanoseconds and extension types would be lost.
+            own = {name: column.take([index]).cast(layout.carried.field(name).type) for name, column in carried.items()}
+            row = Measurement(str(row_id) if layout.id_type == pa.string() else row_id, piece.name, own)
+            try:
+                _fill(row, cells, layout.tensors, file.parent)
+            except BadRow as error:
+                row.fault = str(error)
+            row.digest = _digest(row)
+            yield row
+        left -= len(batch)
+        if left <= 0:
+            return
+
+
+def _fill(row: Measurement, cells: dict[str, pa.Scalar], tensors: Sequence[str], folder: Location) -> None:
+    if climbs_out(str(row.id)):
+        raise BadRow("the id climbs out of its folder with .., if a file is named after it. Choose another.")
+    if "y" not in cells:
+        raise BadRow("y is null.")
+    row.tensors = {name: _tensor(name, cells) for name in ("y", *tensors) if name in cells}
+    row.x_shape = _shape("x_shape", cells) if "x_shape" in cells else None
+    row.operator, row.noise = _json("operator", cells), _json("noise", cells)
+    name = "truth" if "truth" in cells else "x"
+    if name in cells and isinstance(cells[name], pa.ListScalar):
+        row.truth = _tensor(name, cells) if f"{name}_shape" in cells else _values(name, cells)
+    elif name in cells:
+        truth = cells[name].as_py()
+        if not isinstance(truth, dict | bytes):
+            raise BadRow(f"{name} is of type {cells[name].type}. It must be struct<bytes, path> or a list of floats.")
+        empty = isinstance(truth, dict) and not any(truth.values())
+        row.truth = None if empty else image_bytes(truth, folder)
+
+
+def _values(name: str, cells: dict[str, pa.Scalar]) -> np.ndarray:
+    cell = cells[name].value if isinstance(cells[name], pa.ExtensionScalar) else cells[name]
+    values = pc.list_flatten(pa.array([cell]), recursive=True) if isinstance(cell, pa.ListScalar) else None
+    numeric = (pa.types.is_floating, pa.types.is_integer, pa.types.is_boolean, pa.types.is_decimal, pa.types.is_null)
+    if values is None or not any(test(values.type) for test in numeric):
+        raise BadRow(f"{name} is of type {cell.type}. It must be a list of numbers.")
+    # A null inside the list becomes NaN, which only an unobserved value may be.
+    return values.cast(pa.float32(), safe=False).to_numpy(zero_copy_only=False).copy()
+
+
+def _small(name: str, cell: pa.Scalar) -> Any:
+    """A shape or a setting as Python objects, which take many times the room that Arrow's do."""
+    if pa.types.is_nested(cell.type) and (size := pa.repeat(cell, 1).nbytes) > MAX_JSON_CHARACTERS:
+        raise BadRow(f"{name} holds {size:,} bytes, and the limit is {MAX_JSON_CHARACTERS:,}.")
+    return cell.as_py()
+
+
+def _shape(name: str, cells: dict[str, pa.Scalar]) -> Shape:
+    sides = _small(name, cells[name])
+    whole = isinstance(sides, list) and all(isinstance(side, int | float) and side % 1 == 0 for side in sides)
+    if not whole or not 1 <= len(sides) <= 8 or min(sides) < 1:
+        raise BadRow(f"{name} is {sides!r:.80}. It must be a list of one to eight positive integers.")
+    if math.prod(sides) > MAX_VALUES:
+        raise BadRow(f"{name} {sides} has {math.prod(sides):,} values, and the limit is {MAX_VALUES:,}.")
+    return tuple(int(side) for side in sides)
+
+
+def _tensor(name: str, cells: dict[str, pa.Scalar]) -> np.ndarray:
+    if f"{name}_shape" not in cells:
+        raise BadRow(f"{name} has no {name}_shape. A tensor is a flat list, with its shape in that column.")
+    shape, values = _shape(f"{name}_shape", cells), _values(name, cells)
+    if len(values) != math.prod(shape):
+        raise BadRow(f"{name} has {len(values):,} values, but {name}_shape {list(shape)} needs {math.prod(shape):,}.")
+    return values.reshape(shape)
+
+
+def _json(name: str, cells: dict[str, pa.Scalar]) -> str | None:
+    """One spelling for each meaning, so that equal settings share a batch."""
+    value = _small(name, cells[name]) if name in cells else None
+    if isinstance(value, str | bytes):
+        if len(value) > MAX_JSON_CHARACTERS:
+            raise BadRow(f"{name} has {len(value):,} characters, and the limit is {MAX_JSON_CHARACTERS:,}.")
+        try:
+            value = parse_json(value.strip() or "null")
+        except ValueError as error:
+            raise BadRow(f'{name} is not JSON ({error}): {value!r:.80}. Write it as {{"kind": …}}.') from error
+    if value is None:
+        return None
+    if not isinstance(value, dict):
+        raise BadRow(f'{name} is {value!r:.80}. It must be a JSON object: {{"kind": …}}.')
+    return json.dumps({key: each for key, each in value.items() if each is not None}, sort_keys=True, default=str)
+
+
+def _digest(row: Measurement) -> str:
+    arrays = {**row.tensors, **({"truth": row.truth} if isinstance(row.truth, np.ndarray) else {})}
+    shapes = {name: values.shape for name, values in arrays.items()}
+    digest = hashlib.sha256(
+        json.dumps([shapes, row.x_shape, row.operator, row.noise, row.fault], sort_keys=True).encode()
+    )
+    for name in sorted(arrays):
+        digest.update(arrays[name].tobytes())
+    digest.update(row.truth if isinstance(row.truth, bytes) else b"")
+    return digest.hexdigest()

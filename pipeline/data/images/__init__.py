@@ -1,0 +1,1 @@
+"""Decoding and encoding image files, with their metadata."""

@@ -1,0 +1,84 @@
+"""One page or frame of an image file, with all that a restored copy of it keeps."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+
+from pipeline.data.images.metadata import Metadata
+from pipeline.data.images.transforms import resized
+from pipeline.errors import BadRow
+
+MAX_PIXELS = 150_000_000
+MAX_PAGES, MAX_FILE_PIXELS = 10_000, 1_000_000_000
+ALPHA = 2
+"""Among TIFF's kinds of extra sample. 1 is alpha that the colours were multiplied by, and 0 anything else."""
+
+
+@dataclass(frozen=True)
+class Page:
+    pixels: np.ndarray
+    """float32 (C, H, W) on [0, 1], with one channel or three."""
+    bits: int = 8
+    """8 or 16 for whole numbers, and 32 for floats."""
+    extra: np.ndarray | None = None
+    """Further channels, like `pixels`."""
+    kinds: tuple[int, ...] = ()
+    """What each of those is."""
+    metadata: Metadata = field(default_factory=Metadata)
+
+    @classmethod
+    def upright(
+        cls,
+        pixels: np.ndarray,
+        orientation: Any,
+        bits: int = 8,
+        extra: np.ndarray | None = None,
+        kinds: tuple[int, ...] = (),
+        metadata: Metadata | None = None,
+    ) -> Self:
+        """From arrays (H, W, C) as they are stored."""
+        metadata = (metadata or Metadata()).reshaped(transposed=orientation in range(5, 9))
+        return cls(
+            _upright(pixels, orientation),
+            bits,
+            None if extra is None else _upright(extra, orientation),
+            kinds,
+            metadata,
+        )
+
+    def showing(self, pixels: np.ndarray) -> Self:
+        """The same page with other pixels. If they are more, it keeps its size on paper."""
+        (channels, height, width), (_, new_height, new_width) = self.pixels.shape, pixels.shape
+        page = replace(self, pixels=pixels)
+        if len(pixels) != channels:
+            page = replace(page, metadata=replace(page.metadata, icc=None))
+        if (new_height, new_width) == (height, width):
+            return page
+        extra = None if self.extra is None else resized(self.extra, new_height, new_width)
+        return replace(page, extra=extra, metadata=page.metadata.reshaped(scale=new_width / width))
+
+
+def _upright(samples: np.ndarray, orientation: Any) -> np.ndarray:
+    """Channels first, with an EXIF orientation undone. Viewers take any other value for 1."""
+    if orientation in (5, 6, 7, 8):
+        samples = samples.swapaxes(0, 1)
+    if orientation in (2, 3, 6, 7):
+        samples = samples[:, ::-1]
+    if orientation in (3, 4, 7, 8):
+        samples = samples[::-1]
+    return np.ascontiguousarray(samples.transpose(2, 0, 1), np.float32)
+
+
+def check_size(height: int, width: int) -> None:
+    if not height or not width:
+        raise BadRow("the image has no pixels")
+    if height * width > MAX_PIXELS:
+        raise BadRow(f"the image is {width:,}×{height:,}, past the limit of {MAX_PIXELS:,} pixels. Cut it into parts")
+
+
+def check_pages(pages: int, pixels: int) -> None:
+    if pages > MAX_PAGES:
+        raise BadRow(f"the file has more than the limit of {MAX_PAGES:,} pages. Split it")
+    if pixels > MAX_FILE_PIXELS:
+        raise BadRow(f"its {pages:,} pages have {pixels:,} pixels, past the limit of {MAX_FILE_PIXELS:,}. Split it")

@@ -1,0 +1,149 @@
+"""Writing restored pages as PNG, TIFF or JPEG, with their depth, alpha and metadata."""
+
+import io
+import struct
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from PIL import ExifTags, Image
+
+from pipeline.data.images.exif import ASCII, POINTERS, byte_order, main_fields, moved, number
+from pipeline.data.images.metadata import EXIF_PREFIX
+from pipeline.data.images.page import ALPHA, Page
+from pipeline.data.images.tiff import DESCRIPTIVE_TAGS
+from pipeline.errors import BadRow
+
+FileFormat = Literal["png", "tiff", "jpeg"]
+SUFFIXES: dict[FileFormat, str] = {"png": ".png", "tiff": ".tif", "jpeg": ".jpg"}
+JPEG_QUALITY = 95
+_JPEG_SIDE, _JPEG_SEGMENT, _TIFF_BYTES = 65_500, 65_000, 2**32 - 2**26
+_INCHES_A_METRE = 1 / 0.0254
+_TAGS, _XMP_TAG, _HEADER = ExifTags.Base, 700, 8
+_COPIED_TAGS = [tag for tag in DESCRIPTIVE_TAGS if tag not in (_TAGS.ImageDescription, _TAGS.Software)]
+
+
+class Signed(NamedTuple):
+    page: Page
+    record: str
+    """One line that tells how the page was restored."""
+
+
+def encode_pages(pages: Iterator[Signed], wanted: FileFormat) -> tuple[FileFormat, bytes]:
+    """What JPEG cannot hold becomes PNG, and what PNG cannot hold TIFF. Two pages at most are in memory."""
+    ahead = [next(pages), *filter(None, [next(pages, None)])]
+    page, record = ahead[0]
+    if len(ahead) == 1 and wanted == "jpeg" and _fits_jpeg(page, record):
+        return "jpeg", _jpeg(page, record)
+    if len(ahead) == 1 and wanted != "tiff" and page.bits <= 16 and page.kinds in ((), (ALPHA,)):
+        return "png", _png(page, record)
+    order = byte_order(page.metadata.exif or b"II")
+    del page
+    return "tiff", _tiff(iter(lambda: ahead.pop(0) if ahead else next(pages, None), None), order)
+
+
+def _samples(page: Page, bits: int) -> np.ndarray:
+    """(H, W, C), rounded a channel at a time to spare memory."""
+    planes = [*page.pixels, *(() if page.extra is None else page.extra)]
+    samples = np.empty((*planes[0].shape, len(planes)), {8: np.uint8, 16: np.uint16, 32: np.float32}[bits])
+    for index, plane in enumerate(planes):
+        samples[..., index] = plane.clip(0, 1) if bits == 32 else np.rint(plane.clip(0, 1) * (2**bits - 1))
+    return samples[..., 0] if len(planes) == 1 else samples
+
+
+def _fits_jpeg(page: Page, record: str) -> bool:
+    segments = page.metadata.exif or b"", page.metadata.xmp_with(record), page.metadata.comment + record.encode()
+    opaque = page.extra is None or (all(page.kinds) and bool((page.extra == 1).all()))
+    return opaque and max(page.pixels.shape) <= _JPEG_SIDE and max(map(len, segments)) <= _JPEG_SEGMENT
+
+
+def _jpeg(page: Page, record: str) -> bytes:
+    metadata, file = page.metadata, io.BytesIO()
+    Image.fromarray(_samples(Page(page.pixels), 8)).save(
+        file,
+        "JPEG",
+        quality=JPEG_QUALITY,
+        subsampling="4:4:4",
+        icc_profile=metadata.icc,
+        dpi=metadata.dpi if metadata.dpi and max(metadata.dpi) < 2**16 else (0, 0),
+        exif=EXIF_PREFIX + metadata.exif if metadata.exif else b"",
+        xmp=metadata.xmp_with(record),
+        comment=b"\n".join(filter(None, [metadata.comment, record.encode()])),
+    )
+    return file.getvalue()
+
+
+def _png(page: Page, record: str) -> bytes:
+    """Pillow writes no 16-bit colour, and libpng's wrapper no metadata, so the chunks are put in here."""
+    import imagecodecs
+
+    metadata, plain = page.metadata, imagecodecs.png_encode(_samples(page, page.bits))
+    replaced = {b"sRGB": metadata.icc, b"pHYs": metadata.dpi}
+    chunks = [(kind, data) for kind, data in metadata.chunks if not replaced.get(kind)]
+    if comment := metadata.comment.replace(b"\0", b"").decode(errors="backslashreplace"):
+        chunks.append((b"iTXt", b"Comment\0\0\0\0\0" + comment.encode()))
+    if metadata.icc:
+        chunks.append((b"iCCP", b"ICC profile\0\0" + zlib.compress(metadata.icc)))
+    if metadata.dpi:
+        counts = (min(round(each * _INCHES_A_METRE), 2**31 - 1) for each in metadata.dpi)
+        chunks.append((b"pHYs", struct.pack(">IIB", *counts, 1)))
+    if metadata.exif:
+        chunks.append((b"eXIf", metadata.exif))
+    chunks.append((b"iTXt", b"XML:com.adobe.xmp\0\0\0\0\0" + metadata.xmp_with(record)))
+    chunks.append((b"tEXt", b"Restored\0" + record.encode("ascii")))
+    packed = (
+        struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data)) for kind, data in chunks
+    )
+    header = plain.index(b"IHDR") + 21
+    return b"".join([plain[:header], *packed, memoryview(plain)[header:]])
+
+
+def _tiff(pages: Iterable[Signed], order: Any) -> bytes:
+    import tifffile
+
+    file, pointers = io.BytesIO(), []
+    with tifffile.TiffWriter(file, byteorder=order) as writer:
+        for page, record in pages:
+            metadata, xmp = page.metadata, page.metadata.xmp_with(record)
+            exif = metadata.exif if metadata.exif and byte_order(metadata.exif) == order else b""
+            fields = main_fields(exif)
+            # The first page's EXIF lies where it did behind its own header, so its maker notes keep their offsets.
+            start = file.seek(0, io.SEEK_END)
+            shift = start + file.write(bytes(start % 2)) - _HEADER
+            file.write(moved(exif, shift)[_HEADER:])
+            pointers.append([tag for tag in POINTERS if _HEADER <= number(exif, fields.get(tag)) < len(exif)])
+            texts = {tag: each.value.rstrip(b"\0") for tag, each in fields.items() if each.kind == ASCII}
+            writer.write(
+                _samples(page, page.bits),
+                photometric="rgb" if len(page.pixels) == 3 else "minisblack",
+                planarconfig="contig",
+                extrasamples=page.kinds,
+                compression="zlib",
+                predictor=page.bits <= 16,
+                maxworkers=1,
+                iccprofile=metadata.icc,
+                resolution=metadata.dpi,
+                resolutionunit="inch" if metadata.dpi else None,
+                metadata=None,
+                description=texts.get(_TAGS.ImageDescription) or metadata.comment or record,
+                software=texts.get(_TAGS.Software, "scorepipe"),
+                extratags=[
+                    *((tag, *fields[tag][:3], False) for tag in _COPIED_TAGS if tag in fields),
+                    (_TAGS.ImageHistory, "s", 0, record, False),
+                    (_XMP_TAG, "B", len(xmp), xmp, False),
+                    *((tag - 1, "I", 1, shift + number(exif, fields[tag]), False) for tag in pointers[-1]),
+                ],
+            )
+            if file.tell() > _TIFF_BYTES:
+                raise BadRow("its restored pages pass the 4 GB that a TIFF holds. Split it")
+    # tifffile writes no pointer to an EXIF or GPS directory, so each had the number before its own.
+    file.seek(0)
+    with tifffile.TiffFile(file) as written:
+        places = [
+            (page.tags[tag - 1].offset, tag) for page, own in zip(written.pages, pointers, strict=True) for tag in own
+        ]
+    for place, tag in places:
+        file.seek(place)
+        file.write(struct.pack(order + "H", tag))
+    return file.getvalue()

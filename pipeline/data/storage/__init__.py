@@ -1,0 +1,1 @@
+"""Files, leases and Parquet, on a local disk or an object store."""

@@ -1,0 +1,35 @@
+"""A prior's error in denoising held-out images, which `evaluate`, `retrain` and validation all use."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pipeline.data.images.codec import decode
+from pipeline.data.images.transforms import fit, with_channels
+from pipeline.diffusion.denoiser import level, to_model_range, to_unit_range
+from pipeline.diffusion.randomness import RowNoise
+from pipeline.networks.prior import Card, Prior
+
+NOISE_LEVELS = (0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
+"""On [0, 1]."""
+
+
+def as_trained(content: bytes, card: Card) -> np.ndarray:
+    """The centre, at the size and scale of the prior's training images."""
+    image = with_channels(decode(content), card.channels)
+    if image.shape[1:] != card.size and not (card.patches and min(image.shape[1:]) >= max(card.size)):
+        image = fit(image, max(card.size))
+    top, left = ((have - want) // 2 for have, want in zip(image.shape[1:], card.size, strict=True))
+    return image[:, top : top + card.size[0], left : left + card.size[1]]
+
+
+@torch.no_grad()
+def denoising_errors(prior: Prior, images: Tensor, keys: Sequence[str], seed: int) -> Tensor:
+    """(images, noise levels): the mean squared error on [0, 1]."""
+    noise, errors = RowNoise(seed, keys, "denoising_error"), []
+    for sigma in NOISE_LEVELS:
+        denoised = to_unit_range(prior(to_model_range(images + sigma * noise(images)), level(images, 2 * sigma)))
+        errors.append((denoised - images).square().mean(dim=(1, 2, 3)))
+    return torch.stack(errors, dim=1)

@@ -1,0 +1,59 @@
+"""An archive's report: a part of each picture at full size, before and after."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+
+import numpy as np
+
+from pipeline.data.datasets.image_folder import Scan
+from pipeline.data.images.codec import decode, read_image
+from pipeline.data.images.transforms import resized, with_channels
+from pipeline.data.results.store import RowStore
+from pipeline.data.storage.location import Location
+from pipeline.errors import BadRow
+from pipeline.evaluation.findings import WORST, Findings, Row
+from pipeline.evaluation.report.gallery import flagged_section, values_of
+from pipeline.evaluation.report.render import Item, Section
+
+HEIGHT, WIDTH = 384, 512
+
+
+def telling_part(before: np.ndarray, after: np.ndarray) -> tuple[slice, slice]:
+    """Where there is most detail, and most has changed."""
+
+    def starts(side: int, wanted: int) -> list[int]:
+        return sorted({round(each) for each in np.linspace(0, max(0, side - wanted), 2 * side // wanted + 1)})
+
+    def interest(part: tuple[slice, slice]) -> float:
+        old, new = (image[:, *part][:, ::2, ::2] for image in (before, after))
+        return float(np.sqrt(np.square(old - new).mean()) * np.abs(np.diff(new)).sum())
+
+    down, across = starts(after.shape[1], HEIGHT), starts(after.shape[2], WIDTH)
+    return max(((slice(top, top + HEIGHT), slice(left, left + WIDTH)) for top in down for left in across), key=interest)
+
+
+def _item(row: Row, original: Location, output: Location, store: RowStore) -> Item:
+    path = store.fetch(row["part"], row["id"], ["image"])["image"]["path"]
+    before, after = decode(read_image(original)), decode(read_image(output / path))
+    before = with_channels(
+        before if before.shape[1:] == after.shape[1:] else resized(before, *after.shape[1:]), len(after)
+    )
+    part = telling_part(before, after)
+    return Item(row["id"], {"Before": before[:, *part].copy(), "After": after[:, *part].copy()}, values_of(row), path)
+
+
+def archive_sections(
+    store: RowStore, findings: Findings, root: Location, scans: Mapping[str, Scan], output: Location
+) -> list[Section]:
+    def items(rows: list[Row]) -> list[Item]:
+        made = []
+        # A file of an earlier run may have left the archive, or have changed.
+        for row in (row for row in rows if row["id"] in scans):
+            with suppress(BadRow, FileNotFoundError, PermissionError):
+                made.append(_item(row, root / scans[row["id"]].name, output, store))
+        return made
+
+    flagged = findings.most_flagged[:WORST]
+    first = items([row for row in findings.first if row not in flagged][: len(findings.first) - len(flagged) // 2])
+    note = f"{len(first):,} of {findings.ok:,}, each a part at full size. Drag to compare. A name opens the whole file."
+    return [flagged_section(findings, items(flagged), sliders=True), Section("Results", note, first, sliders=True)]

@@ -1,0 +1,1 @@
+"""The jobs that work row by row: restoring, sampling, degrading and scoring."""

@@ -1,0 +1,57 @@
+"""What a pool has to do, and what it has done so far. It passes from one pool to the next."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from pipeline.data.results.store import ID_BYTES, Stored, id_key
+from pipeline.inference.engine.batching import Reader
+from pipeline.inference.engine.worker import Cells, Finished, Work
+from pipeline.runtime.cluster.resources import Plan
+from pipeline.runtime.console import Meter
+
+
+@dataclass
+class Tally:
+    """What one run of a job did."""
+
+    skipped: int = 0
+    seconds: float = 0.0
+    """Spent on rows, summed over the workers."""
+    core_seconds: float = 0.0
+    rows_by_worker: dict[str, int] = field(default_factory=dict)
+    plan: Plan | None = None
+    """Of the pool that did the last row."""
+
+    @property
+    def new(self) -> int:
+        return sum(self.rows_by_worker.values())
+
+
+@dataclass
+class PoolJob:
+    readers: Sequence[Reader]
+    work: Work
+    keep: Callable[[Sequence[Cells]], None]
+    prior_files: Mapping[str, bytes] | None
+    stored: Stored | None
+    meter: Meter
+    tally: Tally = field(default_factory=Tally)
+    _done: bytearray = field(default_factory=bytearray)
+
+    def add(self, finished: Finished, plan: Plan) -> None:
+        tally, (worker, seconds, results) = self.tally, finished
+        tally.seconds += seconds
+        tally.core_seconds += seconds * plan.threads
+        tally.rows_by_worker[worker], tally.plan = tally.rows_by_worker.get(worker, 0) + len(results), plan
+        self._done += b"".join(id_key(cells["id"]) for cells in results)
+        self.keep(results)
+
+    def idle(self) -> None:
+        """Call this several times a second, so that finished rows reach storage while slow ones are at work."""
+        self.keep([])
+
+    def done_keys(self) -> np.ndarray:
+        """The sorted keys of the ids that this run has finished."""
+        return np.sort(np.frombuffer(bytes(self._done), f"S{ID_BYTES}"))

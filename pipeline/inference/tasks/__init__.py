@@ -1,0 +1,1 @@
+"""What a worker does with a batch of rows, for each job."""

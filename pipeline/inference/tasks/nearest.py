@@ -1,0 +1,96 @@
+"""For each of some images, the training image that differs least from it, pixel by pixel."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+import ray
+
+from pipeline.data.datasets.sources import ImageSource, Piece, read_piece, read_pieces
+from pipeline.data.images.codec import decode
+from pipeline.data.images.transforms import fit, to_bytes, with_channels
+from pipeline.data.storage.location import Location
+from pipeline.errors import BadRow, Refused
+from pipeline.runtime.cluster.datasets import stream_values
+from pipeline.runtime.cluster.events import Board
+from pipeline.runtime.console import Meter
+
+MAX_SIDE = 64
+"""Larger images are compared at this size."""
+SHARE, _AT_ONCE = 8192, 256
+
+
+class Neighbour(NamedTuple):
+    distance: float
+    """The RMS difference, on [0, 1]."""
+    id: str
+    piece: Piece
+    row: int
+
+
+def thumbnail(image: np.ndarray, channels: int, side: int) -> np.ndarray:
+    """Bytes, by way of the size that training gave it."""
+    return to_bytes(fit(fit(with_channels(image, channels), side), min(side, MAX_SIDE)))
+
+
+def _search(
+    root: Location, pieces: Sequence[Piece], shared: "np.ndarray | ray.ObjectRef[np.ndarray]", side: int
+) -> Iterator[tuple[list[Neighbour], int, list[tuple[str, str]]]]:
+    queries = shared if isinstance(shared, np.ndarray) else ray.get(shared)
+    # Whole numbers in float64 add up exactly, so neither the order nor the workers change a result.
+    flat, failures = queries.reshape(len(queries), -1).astype(np.float64), []
+    norms, best = np.square(flat).sum(axis=1), list[Neighbour]()
+
+    def candidates() -> Iterator[tuple[np.ndarray, str, Piece, int]]:
+        for piece, entries in zip(pieces, read_pieces(root, pieces), strict=True):
+            for entry in entries:
+                try:
+                    yield thumbnail(decode(entry.content), queries.shape[1], side).ravel(), entry.id, piece, entry.row
+                except BadRow as error:
+                    failures.append((entry.id, str(error)))
+
+    found = candidates()
+    while batch := list(islice(found, _AT_ONCE)):
+        others = np.array([each[0] for each in batch], np.float64)
+        squares = norms[:, None] + np.square(others).sum(axis=1) - 2 * flat @ others.T
+        distances = np.sqrt(squares.min(axis=1) / flat.shape[1]) / 255
+        best = _nearer(
+            best, [Neighbour(float(d), *batch[at][1:]) for d, at in zip(distances, squares.argmin(axis=1), strict=True)]
+        )
+    yield best, sum(piece.rows for piece in pieces), failures
+
+
+def _nearer(one: list[Neighbour], other: list[Neighbour]) -> list[Neighbour]:
+    return (
+        [min(pair, key=lambda each: each[:2]) for pair in zip(one, other, strict=True)]
+        if one and other
+        else one or other
+    )
+
+
+def nearest(
+    source: ImageSource, queries: np.ndarray, side: int, cores: int | None
+) -> tuple[list[Neighbour], list[tuple[str, str]]]:
+    """For thumbnails (N, C, H, W). With them come the training images that cannot be read.
+
+    Ray searches with so many `cores`, and without them, this process does.
+    """
+    shared, best, done = ray.put(queries) if cores else queries, list[Neighbour](), 0
+    failures: list[tuple[str, str]] = []
+    readers = [partial(_search, source.root, share, shared, side) for share in source.shares(SHARE)]
+    with Meter("Searching the training images", source.count, "images") as meter:
+        parts = stream_values(readers, cores, Board()) if cores else (each for read in readers for each in read())
+        for found, count, failed in parts:
+            best, done = _nearer(best, found), done + count
+            failures += failed
+            meter.update(done)
+    if not best:
+        raise Refused(f"training {source.root} holds no image that can be read. Give the prior's training images.")
+    return best, sorted(failures)
+
+
+def picture_of(root: Location, neighbour: Neighbour, channels: int, side: int) -> np.ndarray:
+    entries = read_piece(root, neighbour.piece._replace(rows=neighbour.row + 1))
+    return thumbnail(decode(next(each for each in entries if each.row == neighbour.row).content), channels, side) / 255

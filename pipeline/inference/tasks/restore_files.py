@@ -1,0 +1,105 @@
+"""What a worker does with the files of an archive: it restores each page, and writes a file like the original."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from pipeline.data.datasets.image_folder import SPREAD, restored_stem
+from pipeline.data.datasets.masks import with_masks
+from pipeline.data.images.page import Page
+from pipeline.data.images.writer import SUFFIXES, FileFormat, Signed, encode_pages
+from pipeline.data.results.manifest import IMAGES
+from pipeline.data.results.std_map import spread_map
+from pipeline.data.storage.location import Location
+from pipeline.errors import BadRow
+from pipeline.inference.engine.worker import Bench, Cells
+from pipeline.inference.tasks.folder_reader import Originals, ScanRow
+from pipeline.inference.tasks.records import ResultRows
+from pipeline.inference.tasks.restore_image import Mending
+from pipeline.inverse.solve import part_of
+from pipeline.version import __version__
+
+MAX_INLINE_BYTES = 1_000_000
+
+
+@dataclass(frozen=True)
+class Archiving:
+    originals: Originals
+    output: Location
+    mending: Mending
+    format: FileFormat
+    results: ResultRows
+
+    def __call__(self, rows: Sequence[ScanRow], bench: Bench) -> list[Cells]:
+        results = []
+        for done, row in enumerate(rows):
+            own = replace(bench, on_progress=part_of(bench.on_progress, done, len(rows)))
+            content, mask, digest = self.originals.read(row.scan)
+            row = replace(row, digest=digest)
+            try:
+                results.append(self._restore(row, content, mask, own))
+            except BadRow as error:
+                results.append(self.failed(row, str(error)))
+        return results
+
+    def _restore(self, row: ScanRow, content: bytes, mask: bytes | None, bench: Bench) -> Cells:
+        if row.scan.fault:
+            raise BadRow(row.scan.fault)
+        told: list[dict[str, Any]] = []
+        spreads: list[Signed] = []
+
+        def restored(page: Page, observed: np.ndarray | None) -> Signed:
+            # Each page has noise of its own, and the first that of a file with no other.
+            name = f"{row.id}#{len(told)}" if told else row.id
+            mended = self.mending(name, page.pixels, observed, bench)
+            told.append(mended.details | {"residual": mended.residual, "pixels": page.pixels[0].size})
+            if mended.spread is not None:
+                picture, largest = spread_map(mended.spread)
+                spreads.append(Signed(Page(picture), f"Standard deviation over the draws. White is {largest:.6g}."))
+                told[-1] |= {"samples": self.mending.samples, "spread": {"max": largest}}
+            return Signed(page.showing(mended.pixels), self._record(mended.details))
+
+        kind, file = encode_pages((restored(*pair) for pair in with_masks(content, mask)), self.format)
+        stem = f"{IMAGES}/{restored_stem(row.id)}"
+        path = self._write(stem, kind, file)
+        if spreads:
+            told[0]["spread"]["path"] = self._write(stem + SPREAD, *encode_pages(iter(spreads), "png"))
+        details = told[0] | {
+            "pages": len(told),
+            "pixels": sum(each["pixels"] for each in told),
+            "flags": sorted({flag for each in told for flag in each["flags"]}),
+            "seed": self.mending.seed,
+            "sha256": hashlib.sha256(file).hexdigest(),
+        }
+        image = {"bytes": file if len(file) <= MAX_INLINE_BYTES and len(told) == 1 else None, "path": path}
+        residual = max(each.pop("residual") for each in told)
+        details.pop("residual")
+        return self.results.cells(row, details) | {"status": "ok", "image": image, "residual": residual}
+
+    def _record(self, details: dict[str, Any]) -> str:
+        mending = self.mending
+        settings = {key: details[key] for key in ("solver", "operator", "noise", "flags")}
+        settings |= {"strength": mending.strength, "samples": mending.samples, "seed": mending.seed}
+        told = json.dumps({"model": self.results.model, **settings})
+        return f"Restored by scorepipe {__version__} with a diffusion prior, which can invent detail. {told}"
+
+    def _write(self, stem: str, kind: FileFormat, content: bytes) -> str:
+        (self.output / (stem + SUFFIXES[kind])).write(content)
+        self._discard(stem, keep=kind)
+        return stem + SUFFIXES[kind]
+
+    def _discard(self, stem: str, keep: FileFormat | None = None) -> None:
+        """What was made of an earlier file of this name would pass for this one's."""
+        for file in (self.output / (stem + suffix) for kind, suffix in SUFFIXES.items() if kind != keep):
+            if file.is_file():
+                file.discard()
+
+    def failed(self, row: ScanRow, cause: str) -> Cells:
+        # A name with a fault may be that of another's spread map.
+        for kind in ("", SPREAD) if not (row.scan.fault and row.id.endswith(SPREAD)) else ():
+            self._discard(f"{IMAGES}/{restored_stem(row.id)}{kind}")
+        return self.results.failed(row, f"{row.id}: {cause}")

@@ -1,0 +1,94 @@
+"""What a worker does with a batch of measurements."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from pipeline.data.datasets.measurements import Measurement
+from pipeline.data.images.transforms import resized, with_channels
+from pipeline.data.results.std_map import pack_spread
+from pipeline.errors import BadRow
+from pipeline.evaluation.metrics import psnr, ssim
+from pipeline.inference.engine.worker import Bench, Cells
+from pipeline.inference.tasks.flags import fit_flags
+from pipeline.inference.tasks.problems import pose, stacked
+from pipeline.inference.tasks.records import NOT_FINITE, ResultRows
+from pipeline.inverse.noise import Noise
+from pipeline.inverse.operators import Operator
+from pipeline.inverse.problem import Problem
+from pipeline.inverse.solve import solve
+from pipeline.inverse.solvers import Solver
+
+
+@dataclass(frozen=True)
+class Restoring:
+    solver: Solver
+    operator: Operator | None
+    noise: Noise | None
+    seed: int
+    results: ResultRows
+    samples: int = 1
+    strength: float = 1.0
+    tile: int | None = None
+
+    def __call__(self, rows: Sequence[Measurement], bench: Bench) -> list[Cells]:
+        failures, posed = [], []
+        for row in rows:
+            try:
+                problem = pose(row, self.operator, self.noise, self.strength)
+                posed.append((row, problem, row.true_image(problem.x_shape)))
+            except BadRow as error:
+                failures.append(self.failed(row, str(error)))
+        if not posed:
+            return failures
+        batch = stacked([problem for _, problem, _ in posed], bench.device)
+        ids = [row.id for row, _, _ in posed]
+        solution = solve(
+            bench.prior,
+            batch,
+            self.solver,
+            seed=self.seed,
+            ids=ids,
+            samples=self.samples,
+            tile=self.tile,
+            on_progress=bench.on_progress,
+        )
+        details = {
+            "operator": batch.operator.model_dump(mode="json", exclude_none=True),
+            "noise": batch.noise.model_dump(mode="json"),
+            "seed": self.seed,
+        }
+        saved = solution.x if self.results.format == "tensor" else solution.x.clamp(0, 1)
+        flags = dict(zip(ids, fit_flags(batch, saved, bench.prior.card), strict=True))
+        results = []
+        spreads = [None] * len(posed) if solution.spread is None else list(solution.spread.cpu().numpy())
+        for (row, problem, truth), x, residual, spread in zip(
+            posed, solution.x.cpu().numpy(), solution.residual.tolist(), spreads, strict=True
+        ):
+            before = None if truth is None else as_image(problem)
+            known = {} if before is None or truth is None else {"measurement_psnr": psnr(before, truth)}
+            solver = {"solver": solution.details_of(row.id), "flags": flags[row.id]}
+            try:
+                if not math.isfinite(residual) or (spread is not None and not np.isfinite(spread).all()):
+                    raise BadRow(NOT_FINITE)
+                drawn = {} if spread is None else {"samples": self.samples, "spread": pack_spread(spread)}
+                cells = self.results.ok(row, x, solver | details | known | drawn) | row.carried | {"residual": residual}
+            except BadRow as error:
+                results.append(self.failed(row, str(error)))
+            else:
+                results.append(cells if truth is None else cells | {"psnr": psnr(x, truth), "ssim": ssim(x, truth)})
+        return results + failures
+
+    def failed(self, row: Measurement, cause: str) -> Cells:
+        return self.results.failed(row, f'{row.file}, id "{row.id}": {cause}') | row.carried
+
+
+def as_image(problem: Problem) -> np.ndarray | None:
+    """A batch of one's measurement at the unknown's size, if it is a picture of it. What is missing is black."""
+    y = problem.seen(problem.y)[0].numpy()
+    channels, height, width = problem.x_shape
+    if y.ndim != 3 or len(y) not in (1, 3) or channels not in (1, 3) or y.shape[1] > height or y.shape[2] > width:
+        return None
+    return with_channels(y if y.shape[1:] == (height, width) else resized(y, height, width), channels)

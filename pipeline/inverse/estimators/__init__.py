@@ -1,0 +1,1 @@
+"""Estimators of the damage that the user did not state."""

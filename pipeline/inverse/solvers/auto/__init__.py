@@ -1,0 +1,1 @@
+"""The default solver, and the methods that it chooses among."""

@@ -1,0 +1,1 @@
+"""Making a network quicker on its device."""

@@ -1,0 +1,99 @@
+"""A network for photographs of any size. It shrinks the DCT coefficients of small overlapping blocks.
+
+That much is a classic denoiser, and it is where training starts. A U-Net then learns, from each block's surroundings,
+how much of each coefficient to keep and what to add. It counts them in units of the noise, so what it learns at one
+level serves the others.
+"""
+
+import math
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field
+from torch import Tensor, nn
+
+from pipeline.diffusion.denoiser import per_row
+from pipeline.diffusion.prediction import skip_and_out
+from pipeline.networks.architectures.base import Architecture, Interface
+from pipeline.networks.architectures.unet import Conditioned, Level, UNetArchitecture, Widths, zeroed
+
+_EMBEDDING = 64
+_LARGEST_INPUT = 6.0
+_THRESHOLD, _SLOPE, _GAIN = 2.5, 1.3, 4.0
+"""At first, the share sigmoid(threshold - slope ln(1 + c²)) of a coefficient c counts as noise."""
+_FADING = 3.0
+"""Above this level, which training seldom visits, little but the blocks' means is kept. Any error grows with σ."""
+_HIGHEST_TOLD = 6.0
+"""The U-Net has no normalisation, so at a level that it has never seen its output could be of any size."""
+
+
+class ShrinkageArchitecture(Architecture):
+    kind: Literal["shrinkage"] = "shrinkage"
+    stride: int = Field(ge=1, le=8, description="Pixels from one block to the next. A block is twice as wide.")
+    widths: Widths
+    blocks: int = Field(ge=1, le=16, description="Residual blocks in each level, on the way down and on the way up.")
+
+    def build(self, interface: Interface) -> nn.Module:
+        return Shrinkage(self, interface)
+
+    def is_local(self) -> bool:
+        return True
+
+
+def _cosines(length: int) -> Tensor:
+    """The rows are the orthonormal DCT-II's basis."""
+    k = torch.arange(length)
+    return F.normalize(torch.cos(math.pi * k[:, None] * (k + 0.5) / length), dim=1)
+
+
+def _mirrored(length: int, before: int, after: int, device: torch.device) -> Tensor:
+    """Indices that extend an axis by reflection, however short it is."""
+    period = max(1, 2 * length - 2)
+    index = torch.arange(-before, length + after, device=device) % period
+    return index.minimum(period - index)
+
+
+class Shrinkage(Conditioned):
+    analysis: Tensor
+    synthesis: Tensor
+    is_mean: Tensor
+
+    def __init__(self, architecture: ShrinkageArchitecture, interface: Interface) -> None:
+        super().__init__(_EMBEDDING, interface.classes)
+        self.interface, self.stride = interface, architecture.stride
+        self.multiple = 2 ** (len(architecture.widths) - 1)
+        side, channels, width = 2 * self.stride, interface.channels, architecture.widths[0]
+        basis = torch.einsum("ac,uy,vx->auvcyx", _cosines(channels), _cosines(side), _cosines(side)).flatten(0, 2)
+        # The windows of the blocks that share a pixel add up to 1.
+        window = torch.sin(math.pi * (torch.arange(side) + 0.5) / side) ** 2
+        self.register_buffer("analysis", basis, persistent=False)
+        self.register_buffer("synthesis", basis * window[:, None] * window, persistent=False)
+        self.register_buffer("is_mean", (torch.arange(len(basis)) % side**2 == 0)[:, None, None], persistent=False)
+        self.stem = nn.Conv2d(2 * len(basis), width, 1)
+        inner = UNetArchitecture(widths=architecture.widths, blocks=architecture.blocks, group_norm=False)
+        self.levels = Level(inner, 0, _EMBEDDING)
+        self.head = zeroed(nn.Conv2d(width, 2 * len(basis), 1))
+
+    def forward(self, noisy: Tensor, sigma: Tensor, label: Tensor | None = None) -> Tensor:
+        level, stride, (height, width) = per_row(sigma), self.stride, noisy.shape[2:]
+        down, across = (
+            _mirrored(side, stride, stride + -(side + stride) % (stride * self.multiple), noisy.device)
+            for side in (height, width)
+        )
+        padded = noisy.index_select(2, down).index_select(3, across).contiguous(memory_format=torch.channels_last)
+        with torch.autocast(noisy.device.type, enabled=False):
+            coefficients = F.conv2d(padded / level, self.analysis, stride=stride)
+        # A block's mean is far above the noise, so it has its own scale, and is shrunk as a Gaussian's would be.
+        noise_share = level**2 / (level**2 + len(self.analysis) * self.interface.data_std**2)
+        scaled = coefficients * torch.where(self.is_mean, noise_share.sqrt(), 1)
+        size = torch.log1p(scaled.square())
+        seen = torch.cat([scaled * torch.rsqrt(1 + (scaled / _LARGEST_INPUT).square()), size], dim=1)
+        embedding = self.embed(sigma.clamp_max(_HIGHEST_TOLD), label)
+        gate, added = self.head(self.levels(self.stem(seen), embedding)).to(size).chunk(2, dim=1)
+        fade, kept = 1 / (1 + (level / _FADING) ** 2), torch.sigmoid(_SLOPE * size - _GAIN * gate - _THRESHOLD)
+        share = torch.where(self.is_mean, noise_share, 1 - fade * kept)
+        with torch.autocast(noisy.device.type, enabled=False):
+            eps = F.conv_transpose2d((fade * added).addcmul(share, coefficients), self.synthesis, stride=stride)
+        skip, out = skip_and_out(self.interface.prediction, level, self.interface.data_std)
+        return (1 - skip) / out * noisy - level / out * eps[:, :, stride : stride + height, stride : stride + width]

@@ -1,1 +1,0 @@
-"""Fanning rows out over an actor pool, and storing each exactly once."""

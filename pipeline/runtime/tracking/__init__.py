@@ -1,0 +1,1 @@
+"""MLflow: runs, their inputs, and registered models."""

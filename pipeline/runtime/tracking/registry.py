@@ -1,0 +1,58 @@
+"""Finding the prior that `model` names. MLflow takes seconds to import, so only its own names import it."""
+
+from dataclasses import dataclass
+
+from pipeline.data.storage.location import Location
+from pipeline.errors import Refused
+from pipeline.networks.checkpoints.hub import check_file_size
+from pipeline.networks.loading import load_prior
+from pipeline.networks.prior import CARD, WEIGHTS, Prior
+from pipeline.runtime.console import without_secrets
+
+
+@dataclass(frozen=True)
+class Pinned:
+    """A prior, and a name for it that no alias can move."""
+
+    prior: Prior
+    uri: str
+    digest: str
+
+    @property
+    def label(self) -> str:
+        """What results record. A registered version cannot change; a folder or a repository can."""
+        return self.uri if self.uri.startswith(("models:/", "runs:/")) else f"{self.uri}#{self.digest[:16]}"
+
+
+def resolve(model: str) -> str:
+    """An alias as its version, and a folder as its absolute path."""
+    if model.startswith("models:"):
+        from pipeline.runtime.tracking.mlflow_models import find_version
+
+        return "models:/{}/{}".format(*find_version(model)[:2])
+    if model.startswith(("runs:", "hf://")):
+        return model
+    if model.lower().startswith("builtin:"):
+        return model.lower()
+    return str(Location.parse(model, "model"))
+
+
+def pin(model: str) -> Pinned:
+    """Load the prior, and resolve its name."""
+    if model.startswith(("models:", "runs:")):
+        from pipeline.runtime.tracking.mlflow_models import download_prior
+
+        uri, prior = download_prior(model)
+    elif "://" in model and not model.startswith("hf://"):
+        uri, prior = without_secrets(model), _from_storage(Location.parse(model, "model"))
+    else:
+        uri, prior = resolve(model), load_prior(model)
+    return Pinned(prior, uri, prior.digest())
+
+
+def _from_storage(source: Location) -> Prior:
+    for name in (CARD, WEIGHTS):
+        if not (source / name).is_file():
+            raise Refused(f"model {source} has no {name}. Give a folder that `scorepipe export` wrote.")
+        check_file_size(name, source.filesystem.get_file_info((source / name).path).size)
+    return Prior.from_files({name: (source / name).read() for name in (CARD, WEIGHTS)}, str(source))

@@ -1,0 +1,154 @@
+"""An output folder belongs to one job with one set of settings, so running a job again is safe."""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
+
+from pipeline.data.results.manifest import MANIFEST, SUMMARY, first_difference, read_manifest, write_json
+from pipeline.data.results.store import RowStore
+from pipeline.data.storage.location import Location
+from pipeline.errors import Refused
+from pipeline.inference.engine.worker import PROCESS_ENDED
+from pipeline.runtime.cluster.connect import Cluster
+from pipeline.runtime.console import quiet, say, without_secrets
+from pipeline.runtime.places import can_track, durable
+from pipeline.runtime.tracking import registry
+from pipeline.workflows.common.config import Config
+
+if TYPE_CHECKING:
+    from pipeline.runtime.tracking.runs import Run
+
+
+class Output:
+    """Nothing is written before `claimed`."""
+
+    def __init__(self, text: str, job: str) -> None:
+        self.folder = durable(text, "output")
+        self._earlier = read_manifest(self.folder, job) or {}
+        self._manifest: dict[str, Any] = {"job": job}
+        self._input: Location | None = None
+        self._run: Run | None = None
+
+    def pin(self, model: str) -> registry.Pinned:
+        """The prior that `model` names, or the one that it named when this output was started."""
+        given, earlier = without_secrets(model), self._earlier.get("model", {})
+        if earlier.get("given") == given and model.startswith("models:"):
+            now = registry.resolve(model)
+            if now != earlier["uri"]:
+                say(f"{model} has moved to {now}. This output keeps {earlier['uri']}, which it was started with.")
+            model = earlier["uri"]
+        pinned = registry.pin(model)
+        self._manifest["model"] = {"given": given, "uri": pinned.uri, "digest": pinned.digest}
+        return pinned
+
+    @property
+    def is_new(self) -> bool:
+        return not self._earlier
+
+    def apart(self, text: str, key: str) -> Location:
+        """A place that the job reads, and so must never write to."""
+        source = Location.parse(text, key)
+        if self.folder.holds(source) or self.folder.real().holds(source.real()):
+            raise Refused(f"{key} {source} lies inside output {self.folder}. Choose another output.")
+        return source
+
+    def read_from(self, text: str) -> Location:
+        """The job's input."""
+        self._input = source = self.apart(text, "input")
+        self._manifest["input"] = {"given": without_secrets(text), "resolved": str(source)}
+        return source
+
+    def check(
+        self, settings: Mapping[str, Any], has_results: Callable[[], bool], implied: Mapping[str, Any] | None = None
+    ) -> None:
+        """`settings` are those that change results. Where nothing has succeeded yet, they may still be mended.
+
+        `implied` are the values that outputs have which were stored before there was such a setting.
+        """
+        self._implied = dict(implied or {})
+        self._manifest["settings"], self._has_results = settings, has_results
+        self._starts_afresh()
+
+    def _starts_afresh(self) -> bool:
+        difference = self._earlier and self._difference()
+        if difference and self._has_results():
+            raise Refused(
+                f"output {self.folder} holds results of other settings: {difference}. "
+                "Choose another output, or run with the same settings."
+            )
+        return not self._earlier or bool(difference)
+
+    def _difference(self) -> str | None:
+        before, now = self._earlier, self._manifest
+        if "model" in now and before["model"]["digest"] != now["model"]["digest"]:
+            same = " with other weights" if before["model"]["uri"] == now["model"]["uri"] else ""
+            return f"model was {before['model']['uri']}, and is now {now['model']['uri']}{same}"
+        # A submitted job's working directory moves, and so may a whole project: either spelling will do.
+        if "input" in now and not before["input"].items() & now["input"].items():
+            return f"input was {before['input']['resolved']}, and is now {now['input']['resolved']}"
+        return first_difference(self._implied | before["settings"], now["settings"])
+
+    @contextmanager
+    def claimed(self, config: Config, cluster: Cluster, store: RowStore | None, tracked: bool = True) -> Iterator[None]:
+        """Take the folder. Whatever is finished is stored, however the job ends."""
+        with cluster.leased("output", self.folder, f"output {self.folder}") as lease:
+            # Another job may have had the folder since we first looked.
+            self._earlier = read_manifest(self.folder, self._manifest["job"]) or {}
+            fresh = self._starts_afresh()
+            self._record = self._manifest | {"mlflow_run": None} if fresh else dict(self._earlier)
+            if store:
+                if fresh:
+                    store.clear()
+                store.open(lease.confirm)
+                store.folder.sweep()
+            if cluster.engine == "auto" and (lease.after_crash or (store and _a_row_ended_its_process(store))):
+                cluster.engine = "ray"
+            if tracked and not can_track():
+                say("MLFLOW_TRACKING_URI is not set, so this submitted job is not tracked.")
+            with ExitStack() as self._cleanup:
+                self._config, self._tracked, self._run = config, tracked and can_track(), None
+                # A rerun that finds nothing to do need not wait seconds for MLflow.
+                self.mlflow_run(needed=self._record.get("mlflow_has") != self._summary_digest())
+                self._write_manifest()
+                if store:
+                    self._cleanup.callback(store.flush)
+                yield
+            if self._run:
+                self._record["mlflow_has"] = self._summary_digest()
+                self._write_manifest()
+
+    def mlflow_run(self, needed: bool) -> "Run | None":
+        """The output's run, if it is open or `needed`, and if there is an MLflow."""
+        if needed and self._tracked and not self._run:
+            from pipeline.runtime.tracking import lineage
+            from pipeline.runtime.tracking.runs import Tracking
+
+            job, model = self._manifest["job"], self._manifest["model"]
+            self._cleanup.enter_context(quiet(self._config.verbose))
+            opened = Tracking().run(job, f"{job}-{self.folder.name}", self._record.get("mlflow_run"))
+            self._run = run = self._cleanup.enter_context(opened)
+            run.log_params(self._config.recorded().model_dump(mode="json") | {"pinned": model})
+            lineage.log_model_input(run, model["uri"], model["digest"])
+            if self._input:
+                lineage.log_dataset(run, job, self._input)
+            self._record["mlflow_run"] = run.id
+            self._write_manifest()
+        return self._run
+
+    def _summary_digest(self) -> str:
+        """Of the summary, and of which MLflow is to have it."""
+        summary, tracking = self.folder / SUMMARY, without_secrets(os.environ.get("MLFLOW_TRACKING_URI", ""))
+        return hashlib.sha256(tracking.encode() + (summary.read() if summary.exists() else b"")).hexdigest()
+
+    def _write_manifest(self) -> None:
+        if self._record != self._earlier:
+            write_json(self.folder / MANIFEST, self._record)
+            self._earlier = dict(self._record)
+
+
+def _a_row_ended_its_process(store: RowStore) -> bool:
+    """Such a row is tried again, and inline it would end the job."""
+    failed = len(store.stored.records) > store.stored.finished
+    return failed and any(PROCESS_ENDED in (row.get("error") or "") for row in store.rows(["id", "error"]))

@@ -1,0 +1,64 @@
+"""Reconstruct the images of an archive, or those of measurements."""
+
+import time
+
+from pipeline.data.datasets.image_folder import without_outputs
+from pipeline.data.results.manifest import RESULTS
+from pipeline.data.results.store import RowStore
+from pipeline.data.storage.location import list_input
+from pipeline.evaluation.findings import read_findings
+from pipeline.inference.engine.batching import Batching
+from pipeline.inference.engine.pool import run_pool
+from pipeline.runtime.console import Meter
+from pipeline.workflows.common.config import started
+from pipeline.workflows.common.output_dir import Output
+from pipeline.workflows.common.summary import BatchSummary, publish
+from pipeline.workflows.restore.config import RestoreConfig
+from pipeline.workflows.restore.folder import ArchiveInput
+from pipeline.workflows.restore.parquet import MeasurementInput, holds_measurements
+
+SHOWN = 12
+
+
+def restore(config: RestoreConfig) -> BatchSummary:
+    """Restore a folder of image files, or reconstruct measurements in Parquet. A rerun does what is left."""
+    began = time.monotonic()
+    with started(config) as cluster:
+        output = Output(config.output, "restore")
+        listing = without_outputs(list_input(output.read_from(config.input), output.folder))
+        source = (MeasurementInput if holds_measurements(listing) else ArchiveInput)(config, listing, output)
+        plan = config.plan(cluster, most=source.count)
+        model = output.pin(config.model)
+        store = RowStore(output.folder / RESULTS, source.schema, "input_digest")
+        output.check(config.result_settings() | source.settings, store.has_results, implied={"samples": 1})
+        cluster.start(source.seen_by_workers, {"output": output.folder}, config.plugins)
+
+        with output.claimed(config, cluster, store):
+            source.prepare(store, model.prior.card)
+            tally = run_pool(
+                source.readers(Batching.of(config.batch_size, plan, source.count, store.stored)),
+                source.work(model.label),
+                lambda rows: store.add(source.noted(rows)),
+                prior=model.prior,
+                cluster=cluster,
+                plan=plan,
+                meter=Meter("Restoring", source.count, "images"),
+                stored=store.stored,
+            )
+            store.flush()
+            findings = read_findings(store, SHOWN)
+            # The full job may have more workers, and fewer cores for each.
+            seconds = tally.core_seconds / config.plan(cluster).cores
+            return publish(
+                "restore",
+                "Restored",
+                config,
+                output,
+                findings,
+                source.sections(store, findings),
+                model=model.label,
+                plan=plan,
+                tally=tally,
+                began=began,
+                remarks=source.remarks(seconds, tally.new),
+            )

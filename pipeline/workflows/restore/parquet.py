@@ -1,0 +1,92 @@
+"""What `restore` does for measurements in Parquet."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from pipeline.data.datasets.measurements import MeasurementSet, find_measurements
+from pipeline.data.images.codec import has_image_extension
+from pipeline.data.results.schemas import result_schema
+from pipeline.data.results.store import RowStore
+from pipeline.data.storage.location import Listing
+from pipeline.data.storage.parquet import is_parquet, match_columns, open_parquet
+from pipeline.errors import Refused
+from pipeline.evaluation.findings import Findings
+from pipeline.evaluation.report.gallery import restore_sections
+from pipeline.evaluation.report.render import Section
+from pipeline.inference.engine.batching import Batching, Reader
+from pipeline.inference.engine.worker import Cells, Work
+from pipeline.inference.tasks.problems import tensor_columns
+from pipeline.inference.tasks.records import ResultRows
+from pipeline.inference.tasks.restore_rows import Restoring
+from pipeline.networks.prior import Card
+from pipeline.runtime.console import say
+from pipeline.workflows.common.output_dir import Output
+from pipeline.workflows.common.summary import Remarks
+from pipeline.workflows.restore.config import RestoreConfig
+
+
+def holds_measurements(listing: Listing) -> bool:
+    """Beside images, Parquet without a column y is something else, such as their catalogue."""
+    files = [listing.root / name for name in listing.names if is_parquet(name)]
+    if not any(map(has_image_extension, listing.names)):
+        return bool(files)
+    return any(match_columns(file, open_parquet(file).schema_arrow, ["y"]) for file in files)
+
+
+class MeasurementInput:
+    def __init__(self, config: RestoreConfig, listing: Listing, output: Output) -> None:
+        if loose := sum(map(has_image_extension, listing.names)):
+            say(f"The input holds measurements in Parquet, so its {loose:,} image files are not read.")
+        self._config, self._found = config, find_measurements(listing, tensor_columns(), config.limit)
+        _check(config, self._found)
+        layout = self._found.layout
+        self.count, self.schema = self._found.count, result_schema(layout.id_type, layout.carried)
+        self.settings: dict[str, str] = {}
+        self.seen_by_workers = {"input": layout.root / self._found.shares[0][0].name}
+
+    def prepare(self, store: RowStore, card: Card) -> None:
+        """The rows are all the record that there is."""
+
+    def readers(self, batching: Batching) -> list[Reader]:
+        return [partial(batching.measurements, self._found.layout, share) for share in self._found.shares]
+
+    def work(self, model: str) -> Work:
+        config = self._config
+        rows = ResultRows(model, "tensor" if config.format == "tensor" else "png")
+        return Restoring(
+            config.solver,
+            config.operator,
+            config.noise,
+            config.seed,
+            rows,
+            config.samples,
+            config.strength,
+            config.tile,
+        )
+
+    def noted(self, rows: Sequence[Cells]) -> Sequence[Cells]:
+        return rows
+
+    def sections(self, store: RowStore, findings: Findings) -> list[Section]:
+        return restore_sections(store, findings, self._found)
+
+    def remarks(self, seconds: float, rows: int) -> Remarks:
+        left = self._found.total - self.count
+        return Remarks(left=left, seconds_left=seconds * left / rows if left and rows else None)
+
+
+def _check(config: RestoreConfig, measurements: MeasurementSet) -> None:
+    """Refuse at once what would fail every row."""
+    root, columns = measurements.layout.root, measurements.columns
+    for key, column in (("masks", "mask"), ("kernel", "kernel")):
+        if getattr(config, key):
+            raise Refused(f"{key} is for an archive, but {root} holds measurements. Give them a column {column}.")
+    if config.format in ("tiff", "jpeg"):
+        raise Refused(f"format={config.format} is for an archive, but {root} holds measurements. Use png or tensor.")
+    if config.noise is None and "noise" not in columns:
+        raise Refused(
+            f"noise is not set, and {root} has no column noise. Add noise.sigma=…, on [0, 1], or noise.kind=poisson."
+        )
+    if config.operator is not None and "operator" not in columns:
+        for name in set(config.operator.needs()) - columns:
+            raise Refused(f"operator.kind={config.operator.kind} needs the column {name}, which {root} lacks. Add it.")

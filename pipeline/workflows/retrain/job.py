@@ -1,0 +1,153 @@
+"""Train a challenger from the champion, and promote it if it is better."""
+
+import hashlib
+import json
+import re
+import time
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import Field, field_validator
+
+from pipeline.data.storage.lease import leased
+from pipeline.errors import Refused
+from pipeline.evaluation.comparison import Comparison
+from pipeline.runtime.console import count, say
+from pipeline.runtime.tracking import registry, versions
+from pipeline.runtime.tracking.registry import Pinned
+from pipeline.runtime.tracking.versions import Version
+from pipeline.training import holdout
+from pipeline.training.catalogue import Catalogue, catalogue
+from pipeline.workflows.common.config import Place, Summary, started
+from pipeline.workflows.retrain.promotion import ATTEMPT, DECISION, Decision, decide, pin_champion
+from pipeline.workflows.train.config import TrainConfig, share_or_place
+from pipeline.workflows.train.session import SETTINGS, Site, at_odds, find_apart, unreadable
+
+MIN_HELD_OUT = 2
+RUN = "scorepipe.run"
+UNCHANGED: tuple[Decision, str, None] = ("unchanged", "the data and the settings are those of the last attempt.", None)
+
+
+class RetrainConfig(TrainConfig):
+    holdout: Annotated[float, Field(gt=0, lt=1)] | Place = Field(
+        0.1, description="The share of `input` that is never trained on, or a place that holds such images."
+    )
+    init: Place | None = Field(None, description="A model to start from while `name` has no champion.")
+    validation: None = Field(None, description="Not for this job: validation_error is that of `holdout`.")
+
+    @field_validator("holdout", mode="before")
+    @classmethod
+    def _a_number_is_a_share(cls, value: Any) -> Any:
+        if (value := share_or_place(value, "between 0 and 1")) == 0:
+            raise ValueError("it is 0, but must be a share between 0 and 1, such as 0.1, or a place")
+        return value
+
+
+@dataclass(frozen=True, kw_only=True)
+class RetrainSummary(Summary):
+    decision: Decision
+    reason: str
+    model: str
+    """The challenger: this attempt's, or with `unchanged`, the last one's."""
+    champion: str | None
+    """After the decision."""
+    comparison: Comparison | None
+    run_id: str
+    seconds: float
+
+    def _lines(self) -> list[str]:
+        headline = {"unchanged": "Nothing to do", "first": "Promoted"}.get(self.decision, self.decision.title())
+        return [
+            f"{headline}: {self.reason}",
+            f"Challenger: {self.model}, from the MLflow run {self.run_id}",
+            f"Champion:   {self.champion or 'none'}",
+        ]
+
+
+def retrain(config: RetrainConfig) -> RetrainSummary:
+    """Train a challenger from the champion, and make it the champion if it is better on held-out images."""
+    began, name = time.monotonic(), config.name
+    with started(config) as cluster:
+        apart = find_apart(config.holdout, "holdout")
+        site = Site(config, cluster, {"holdout": apart.root / apart.pieces[0].name} if apart else {})
+        with leased(site.root / ".retrain" / name, f"name {name}", say) as lease, site.tracking.reaching() as client:
+            start = pin_champion(site, name) or (registry.pin(config.init) if config.init else None)
+            images = site.catalogue(config, start, by_pixels=True)
+            if apart:
+                held_out = catalogue(apart, False, site.plan.cores, by_pixels=True)
+                training = holdout.apart_from(images, held_out)
+            else:
+                training, held_out = holdout.split(images, float(config.holdout))
+            compared = holdout.to_compare(held_out)
+            _check_split(config, training, compared)
+
+            attempt, last = _fingerprint(config, training, held_out), _last_attempt(site, name)
+            outcome: tuple[Decision, str, Comparison | None] = UNCHANGED
+            if last and DECISION not in last.tags:
+                outcome, start = decide(site, config, last, compared, lease), pin_champion(site, name)
+            if last is None or last.tags[ATTEMPT] != attempt:
+                if outcome != UNCHANGED and last:
+                    say(f"An earlier job left {last.uri} undecided. It is now {outcome[0]}: {outcome[1]}")
+                last = _challenge(site, config, training, compared, start, attempt, last)
+                outcome = decide(site, config, last, compared, lease)
+            decision, reason, comparison = outcome
+            champion = versions.champion_of(client, name)
+    return RetrainSummary(
+        decision=decision,
+        reason=reason,
+        model=last.uri,
+        champion=None if champion is None else f"models:/{name}/{champion}",
+        comparison=comparison,
+        run_id=last.run_id,
+        seconds=time.monotonic() - began,
+        **unreadable(config, training, held_out),
+    )
+
+
+def _challenge(
+    site: Site,
+    config: RetrainConfig,
+    images: Catalogue,
+    held_out: Catalogue,
+    start: Pinned | None,
+    attempt: str,
+    last: Version | None,
+) -> Version:
+    if start and (odds := at_odds(config, start.prior.card)):
+        say(f"The challenger keeps the {' and '.join(odds)} of {start.uri}. For others, choose a new name.")
+    # Its priors are in MLflow, and a folder for every night would fill the storage.
+    if last and re.fullmatch(r"\w[\w.-]*", last.tags.get(RUN, "")) and (site.root / last.tags[RUN]).exists():
+        (site.root / last.tags[RUN]).remove()
+    # With the attempt before it, so that data which has come back is a new attempt, not an old run.
+    key = json.dumps([attempt, images.digest, start and start.digest, last and last.number])
+    run = f"{config.run or config.name}-{hashlib.sha256(key.encode()).hexdigest()[:10]}"
+    tags = {ATTEMPT: attempt, RUN: run}
+    config = config.model_copy(update={"run": run})
+    model = site.train(config, images, held_out, start, time.monotonic(), "retrain", tags).model
+    return next(each for each in versions.all_versions(site.tracking.client, config.name) if each.uri == model)
+
+
+def _last_attempt(site: Site, name: str) -> Version | None:
+    return next(
+        (each for each in versions.all_versions(site.tracking.client, name)[::-1] if ATTEMPT in each.tags), None
+    )
+
+
+def _check_split(config: RetrainConfig, training: Catalogue, compared: Catalogue) -> None:
+    if len(compared) < MIN_HELD_OUT or not len(training):
+        raise Refused(
+            f"holdout is {config.recorded().holdout}, which leaves {count(len(training), 'image')} to train on and "
+            f"{len(compared):,} to compare on. It takes 1 and {MIN_HELD_OUT}: add images, or change holdout."
+        )
+
+
+def _fingerprint(config: RetrainConfig, training: Catalogue, held_out: Catalogue) -> str:
+    """Of the settings as they were given, and of the images in any order. The champion is no part of it."""
+    settings = config.model_dump(mode="json", include={*SETTINGS, "steps"}, exclude_defaults=True)
+    digest = hashlib.sha256(json.dumps([config.sde.kind, settings], sort_keys=True).encode())
+    for part in (training, held_out):
+        order = np.lexsort((part.label, part.content))
+        digest.update(repr((len(part), part.classes)).encode())
+        digest.update(part.content[order].tobytes() + part.label[order].tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,137 @@
+"""A challenger against the champion: both are scored, the alias moves or stays, and MLflow gets the decision."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
+from typing import Literal
+
+import numpy as np
+
+from pipeline.data.storage.lease import Lease
+from pipeline.errors import Stopped
+from pipeline.evaluation.comparison import Comparison, compare
+from pipeline.inference.engine.batching import Batching, Reader
+from pipeline.inference.engine.pool import run_pool
+from pipeline.inference.engine.worker import Cells
+from pipeline.inference.tasks.score import Scoring
+from pipeline.runtime.console import Meter, say
+from pipeline.runtime.tracking import registry, versions
+from pipeline.runtime.tracking.registry import Pinned
+from pipeline.runtime.tracking.runs import Point, Run
+from pipeline.runtime.tracking.versions import Version
+from pipeline.training.catalogue import Catalogue
+from pipeline.workflows.train.config import TrainConfig
+from pipeline.workflows.train.session import Site
+
+ATTEMPT, DECISION, REASON, AGAINST = (f"scorepipe.{tag}" for tag in ("attempt", "decision", "reason", "against"))
+SHARE = 1024
+
+Decision = Literal["unchanged", "first", "promoted", "rejected"]
+
+
+def pin_champion(site: Site, name: str) -> Pinned | None:
+    number = versions.champion_of(site.tracking.client, name)
+    return None if number is None else registry.pin(f"models:/{name}/{number}")
+
+
+def _readers(images: Catalogue, batching: Batching) -> list[Reader]:
+    def shares() -> Iterator[dict[int, set[tuple[int, int]]]]:
+        for start in range(0, len(images), SHARE):
+            rows = defaultdict(set)
+            for index in range(start, min(len(images), start + SHARE)):
+                rows[int(images.piece[index])].add((int(images.row[index]), int(images.checksum[index])))
+            yield rows
+
+    return [
+        partial(batching.chosen_pictures, images.root, {images.piece_at(piece): rows for piece, rows in share.items()})
+        for share in shares()
+    ]
+
+
+def _errors(site: Site, config: TrainConfig, model: Pinned, images: Catalogue, side: int) -> np.ndarray | str:
+    """Its errors (images, noise levels), or why it has none."""
+    plan, scores = site.plan.exact(), list[Cells]()
+    run_pool(
+        _readers(images, Batching.of("auto", plan, len(images)).of_rows_with(side**2)),
+        Scoring(("denoising_error",), config.seed),
+        scores.extend,
+        prior=model.prior,
+        cluster=site.cluster,
+        plan=plan,
+        meter=Meter(f"Evaluating {model.uri}", len(images), "images"),
+    )
+    if len(scores) != len(images):
+        raise Stopped("The held-out images changed during the job. Run it again.")
+    scores.sort(key=lambda row: row["id"])
+    faults = [row["error"] for row in scores if "error" in row]
+    return faults[0] if faults else np.array([row["denoising_error"] for row in scores])
+
+
+def _judge(
+    site: Site, config: TrainConfig, champion: Pinned, challenger: Pinned, images: Catalogue
+) -> tuple[str, Comparison | None]:
+    shapes = [(card.channels, card.size, card.patches) for card in (champion.prior.card, challenger.prior.card)]
+    if shapes[0] != shapes[1]:
+        return f"{champion.uri} became the champion meanwhile, and is of another size or kind.", None
+    old, new = (_errors(site, config, each, images, max(shapes[0][1])) for each in (champion, challenger))
+    if isinstance(old, str):
+        raise Stopped(f"The champion {champion.uri} cannot be scored on a held-out image: {old}")
+    if isinstance(new, str):
+        return f"it cannot be scored on a held-out image: {new}", None
+    found = compare(old, new)
+    return (
+        f"its denoising error is {found.challenger:.4g}, against {found.champion:.4g} for {champion.uri}. "
+        f"That is a gain of {found.gain:.2%} (95%: {found.interval[0]:.2%} to {found.interval[1]:.2%}) "
+        f"on {found.images:,} held-out images."
+    ), found
+
+
+def decide(
+    site: Site, config: TrainConfig, challenger: Version, images: Catalogue, lease: Lease
+) -> tuple[Decision, str, Comparison | None]:
+    """The decision is recorded last, so a job that is killed before that leaves it to the next."""
+    client, name, comparison = site.tracking.client, challenger.name, None
+    run = Run(client, challenger.run_id, client.get_run(challenger.run_id).info.artifact_uri)
+
+    def tag(key: str, value: str) -> None:
+        client.set_model_version_tag(name, str(challenger.number), key, value)
+        client.set_tag(run.id, key, value)
+
+    champion = pin_champion(site, name)
+    decision: Decision = "promoted"
+    if champion is None or champion.uri == challenger.uri:
+        decision = "first" if versions.crown(client, name, challenger.number) is None else "promoted"
+        reason = challenger.tags.get(
+            REASON, "it is the first champion." if decision == "first" else "it was made the champion by hand."
+        )
+    else:
+        if not any(each.uri == champion.uri and ATTEMPT in each.tags for each in versions.all_versions(client, name)):
+            say(f"{champion.uri} is not from retrain. If it was trained on the held-out images, that favours it.")
+        reason, comparison = _judge(site, config, champion, registry.pin(challenger.uri), images)
+        if comparison:
+            numbers = {
+                "champion.denoising_error": comparison.champion,
+                "challenger.denoising_error": comparison.challenger,
+                "gain": comparison.gain,
+                "gain.low": comparison.interval[0],
+                "gain.high": comparison.interval[1],
+                "held_out_images": comparison.images,
+            }
+            run.log_metrics([Point(config.steps, numbers, time.time())])
+        tag(AGAINST, champion.uri)
+        tag(REASON, reason)
+        lease.confirm()
+        if not (comparison and comparison.better):
+            decision = "rejected"
+        elif f"models:/{name}/{versions.champion_of(client, name)}" != champion.uri:
+            decision, reason = (
+                "rejected",
+                f"the champion was moved away from {champion.uri} while the two were compared.",
+            )
+        else:
+            versions.crown(client, name, challenger.number)
+    tag(REASON, reason)
+    client.set_tag(run.id, DECISION, decision)
+    tag(DECISION, decision)
+    return decision, reason, comparison

@@ -1,0 +1,106 @@
+"""The keys of `train`, which `retrain` shares."""
+
+import re
+from contextlib import suppress
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, PositiveInt, field_validator
+
+from pipeline.diffusion.losses import Weighting
+from pipeline.diffusion.prediction import Prediction
+from pipeline.diffusion.sde import EDM, AnyProcess
+from pipeline.networks.architectures.presets import Preset
+from pipeline.settings import Settings
+from pipeline.training.learner import Optimiser
+from pipeline.workflows.common.config import IMAGES, Place, RayConfig, as_share
+
+COMPILED_STEPS = 2000
+FINE_TUNING = 10
+"""A prior that is trained further gets a rate this many times lower."""
+_SECONDS = {"s": 1, "m": 60, "h": 3600}
+_INTERVAL = re.compile(r"(\d+(?:\.\d+)?) *(?:(s)(?:ec|econds?)?|(m)(?:in|inutes?)?|(h)(?:ours?)?)", re.IGNORECASE)
+
+Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]*$", max_length=128, coerce_numbers_to_str=True)]
+
+
+def share_or_place(value: Any, allowed: str) -> Any:
+    with suppress(TypeError, ValueError):
+        value = float(as_share(value))
+    if isinstance(value, float) and not 0 <= value < 1:
+        raise ValueError(f"it is {value:g}, but must be a share {allowed}, such as 0.1, or a place")
+    return value
+
+
+class Network(Settings):
+    preset: Preset = Field(
+        "small",
+        description="tiny has 0.3M parameters, small 4M, base 23M, large 44M, and huge, for 256 pixels, 102M. "
+        "patch has 1.2M, takes images of any size, and is the default with patches=true.",
+    )
+
+
+class TrainConfig(RayConfig):
+    input: Place = Field(description=IMAGES)
+    name: Name = Field(description="The registered model's name: letters, digits, and _ . -")
+    init: Place | None = Field(
+        None, description="A model to train further. It brings its network, process, prediction, size and classes."
+    )
+    size: int | None = Field(
+        None,
+        ge=1,
+        le=2048,
+        description="Height and width to train at. By default the images' own, or 64 if they differ or pass 256.",
+    )
+    patches: bool = Field(False, description="Cut random patches of that size, instead of resizing whole images.")
+    conditional: bool = Field(False, description="Learn classes, from folder names or a label column.")
+    steps: int = Field(10_000, ge=1, le=10**8, description="Optimisation steps.")
+    batch_size: int = Field(64, ge=1, le=65_536, description="Images a step, over all workers.")
+    micro_batch: PositiveInt | Literal["auto"] = Field(
+        "auto", description="The most images in one pass of a worker. Gradients add up to the batch. auto: what fits."
+    )
+    optimiser: Optimiser = Field("muon", description="muon leaves the first and last layers, and all vectors, to Adam.")
+    learning_rate: float | None = Field(
+        None, gt=0, description="The highest. It warms up, and decays to the end. By default, it follows from steps."
+    )
+    compile: bool | Literal["auto"] = Field(
+        "auto", description=f"Use torch.compile. auto does so on GPUs, in a run of {COMPILED_STEPS:,} steps or more."
+    )
+    validation: Annotated[float, Field(ge=0, lt=1)] | Place | None = Field(
+        None,
+        description="For validation_error: a share of `input` to hold out, 0 for none, or a place with other images. "
+        "By default 2%, 128 images at most, and none of fewer than 32.",
+    )
+    network: Network = Network()
+    sde: AnyProcess = Field(EDM(), description="The forward process.")
+    prediction: Prediction = Field("edm", description="What the network outputs. edm mixes the image and the noise.")
+    loss: Weighting | None = Field(
+        None, description="Its weighting. By default edm for sde.kind=edm, else gamma_squared."
+    )
+    run: Name | None = Field(None, description="The run to start or resume. By default, name and a digest of the rest.")
+    checkpoints: Place | None = Field(None, description="Where runs keep checkpoints. By default, in SCOREPIPE_HOME.")
+    checkpoint_every: PositiveInt | str = Field("10m", description="Steps, or a time such as 30s, 10m or 2h.")
+    previews: bool = Field(True, description="Log a grid of samples with each checkpoint.")
+
+    @field_validator("checkpoint_every")
+    @classmethod
+    def _is_an_interval(cls, value: int | str) -> int | str:
+        if isinstance(value, str) and not _INTERVAL.fullmatch(value):
+            raise ValueError(f'it is "{value}", but must be a number of steps, or a time such as 30s, 10m or 2h')
+        return value
+
+    @field_validator("validation", mode="before")
+    @classmethod
+    def _validation_is_a_share(cls, value: Any) -> Any:
+        return share_or_place(value, "from 0 to below 1")
+
+    def rate(self, init: bool) -> float:
+        """A short run has to move fast. The rule was fitted to runs of some hundred to some thousand steps."""
+        usual = 1e-3 if self.optimiser == "adam" else min(1e-2, 0.3 / self.steps**0.5)
+        return self.learning_rate or float(f"{usual / (FINE_TUNING if init else 1):.2g}")
+
+    def interval(self) -> tuple[int | None, float | None]:
+        """Between checkpoints: steps, or seconds."""
+        found = _INTERVAL.fullmatch(str(self.checkpoint_every))
+        if not found:
+            return int(self.checkpoint_every), None
+        return None, float(found[1]) * _SECONDS[found[found.lastindex or 2].lower()]

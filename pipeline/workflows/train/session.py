@@ -1,0 +1,279 @@
+"""One training run, from its images to its registered version. `train` and `retrain` each make one."""
+
+import hashlib
+import json
+import re
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+
+from pipeline.configuration import to_yaml
+from pipeline.data.datasets.sources import ImageSource, find_images
+from pipeline.data.storage.lease import Lease
+from pipeline.data.storage.location import Location
+from pipeline.errors import Refused
+from pipeline.networks.architectures.presets import PRESETS
+from pipeline.networks.prior import CARD, Card, read_card
+from pipeline.runtime.cluster.connect import Cluster
+from pipeline.runtime.console import count, duration, say
+from pipeline.runtime.places import durable, home
+from pipeline.runtime.tracking import lineage, versions
+from pipeline.runtime.tracking.registry import Pinned
+from pipeline.runtime.tracking.runs import MlflowFault, Tracking
+from pipeline.training.catalogue import Catalogue, catalogue
+from pipeline.training.checkpoints import Checkpoints
+from pipeline.training.feed import Feed
+from pipeline.training.learner import Recipe
+from pipeline.training.loop import Course
+from pipeline.training.recorder import Recorder
+from pipeline.training.statistics import measure_statistics
+from pipeline.training.trainer import fit
+from pipeline.training.validation import Validation
+from pipeline.version import __version__
+from pipeline.workflows.common.config import Summary
+from pipeline.workflows.train.config import COMPILED_STEPS, Network, TrainConfig
+
+MAX_OWN_SIZE, FALLBACK_SIZE = 256, 64
+SETTINGS = frozenset(
+    {"size", "patches", "conditional", "batch_size", "network", "sde", "prediction", "loss", "seed"}
+    | {"optimiser", "learning_rate"}
+)
+"""The keys that a run's weights depend on, besides its data, its start and its length."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainSummary(Summary):
+    model: str
+    """The registered version, as models:/name/3."""
+    champion: bool
+    run: str
+    run_id: str
+    """In MLflow."""
+    steps: int
+    resumed_from: int
+    checkpoints: str
+    tracking_uri: str
+    seconds: float
+
+    def _lines(self) -> list[str]:
+        done = f"Trained {count(self.steps - self.resumed_from, 'step')} in {duration(self.seconds)}."
+        alias = f"{self.model.rpartition('/')[0]}@{versions.CHAMPION}"
+        return [
+            done
+            if self.resumed_from < self.steps
+            else f"Nothing to train: {self.run} has had its {count(self.steps, 'step')}.",
+            f"Model:       {self.model}, " + (f"which is {alias}" if self.champion else f"while {alias} is unchanged"),
+            f"MLflow:      run {self.run_id} at {self.tracking_uri}",
+            f"Checkpoints: {self.checkpoints}",
+        ]
+
+
+class Site:
+    """Where a job trains: its MLflow, its checkpoints, its images and its workers, all checked."""
+
+    def __init__(self, config: TrainConfig, cluster: Cluster, inputs: Mapping[str, Location] = {}) -> None:
+        self.tracking, self.cluster = Tracking(), cluster
+        given = config.checkpoints
+        self.root = durable(given, "checkpoints") if given else home("Set checkpoints") / "checkpoints"
+        self._input = Location.parse(config.input, "input")
+        self._source = find_images(self._input, self.root if given else self.root.parent)
+        self.plan = config.plan(cluster, most=config.batch_size)
+        if self.plan.workers > config.batch_size:
+            raise Refused(
+                f"batch_size is {config.batch_size}, too few for {self.plan.workers} workers. It is shared by all."
+            )
+        self.tracking.check()
+        first = self._source.root / self._source.pieces[0].name
+        cluster.start({"input": first, **inputs}, {"checkpoints": self.root}, config.plugins)
+        for note in self._source.notes:
+            say(note)
+
+    def _continued(self, config: TrainConfig) -> TrainConfig:
+        """A named run keeps the optimiser and the rate that it began with, unless they are given."""
+        earlier = Checkpoints(self.root / config.run).settings() if config.run else {}
+        kept = {key: earlier[key] for key in ("optimiser", "learning_rate") if key in earlier}
+        return config.model_copy(update={key: each for key, each in kept.items() if key not in config.model_fields_set})
+
+    def _course(
+        self,
+        config: TrainConfig,
+        card: Card,
+        start: int,
+        init: Pinned | None,
+        held_out: Catalogue,
+        checkpoints: Checkpoints,
+        lease: Lease,
+    ) -> Course:
+        assert config.loss is not None
+        rate, long = config.rate(bool(init)), config.steps - start >= COMPILED_STEPS
+        return Course(
+            Recipe(card, config.loss, config.steps, config.batch_size, rate, config.seed, config.optimiser),
+            start,
+            ray.put(init.prior.network.state_dict()) if init else None,
+            checkpoints,
+            lease,
+            *config.interval(),
+            config.previews,
+            self.plan,
+            self.cluster.requirements,
+            Validation.of(held_out, card, config.seed),
+            None if config.micro_batch == "auto" else config.micro_batch,
+            self.plan.gpu and long if config.compile == "auto" else config.compile,
+        )
+
+    def catalogue(self, config: TrainConfig, init: Pinned | None, by_pixels: bool = False) -> Catalogue:
+        classes = init.prior.card.classes if init else None
+        conditional = bool(classes) if init else config.conditional
+        images = catalogue(self._source, conditional, self.plan.cores, classes, by_pixels)
+        if lost := len(images.failures):
+            told = "{} cannot be read, such as {}: {}".format(count(lost, "image"), *images.failures[0]).rstrip(".")
+            # Training on what is left would cost as much as on all, and the result could become the champion.
+            if lost > len(images) and unreadable(config, images)["too_many_failed"]:
+                raise Refused(f"{told}. That is most of input. Mend them, or raise max_failed_rows.")
+            say(f"{told}. Going on with the rest.")
+        return images
+
+    def train(
+        self,
+        config: TrainConfig,
+        images: Catalogue,
+        held_out: Catalogue,
+        init: Pinned | None,
+        began: float,
+        job: str = "train",
+        tags: Mapping[str, str] = {},
+    ) -> TrainSummary:
+        """Start the run, resume it, or find it done. `tags` go on its version, as that is made."""
+        config = _resolved(self._continued(config), images, init)
+        settings: dict[str, Any] = config.model_dump(mode="json", include=set(SETTINGS)) | {"dataset": images.digest}
+        settings |= {"init": init.digest} if init else {}
+        digest = hashlib.sha256(json.dumps([settings, config.steps], sort_keys=True).encode()).hexdigest()
+        name = config.run or f"{config.name}-{digest[:10]}"
+        config, checkpoints = config.model_copy(update={"run": name}), Checkpoints(self.root / name)
+        checkpoints.earlier_run(settings)
+
+        with self.cluster.leased("checkpoints", checkpoints.folder, f"run {name}") as lease:
+            earlier, start = checkpoints.earlier_run(settings), checkpoints.last_whole(config.steps)
+            with self.tracking.run(job, name, earlier) as run:
+                checkpoints.record_run(settings, run.id)
+                dataset = {"digest": images.digest, "images": len(images), "unreadable": len(images.failures)}
+                pinned = {"pinned": {"uri": init.uri, "digest": init.digest}} if init else {}
+                run.log_params(config.recorded().model_dump(mode="json") | {"dataset": dataset} | pinned)
+                run.log_files({"config.yaml": to_yaml(config.recorded()).encode()})
+                lineage.log_dataset(run, "training", self._input, images.digest, len(images))
+                if len(held_out):
+                    lineage.log_dataset(run, "validation", held_out.root, held_out.digest, len(held_out))
+                if init:
+                    lineage.log_model_input(run, init.uri, init.digest)
+                if images.failures:
+                    run.log_files({"unreadable.json": json.dumps(dict(images.failures), indent=2).encode()})
+                recorder = Recorder(checkpoints, run)
+                if start < config.steps:
+                    resuming = f", from step {start:,}" if start else ""
+                    held = f", and {len(held_out):,} for validation" if len(held_out) else ""
+                    data = f"{count(len(images), 'image')} at size {config.size}{held}"
+                    say(f"Run {name}: {data}, on {self.plan}{resuming}.")
+                    channels = init.prior.card.channels if init else int(images.shapes[:, 0].max())
+                    shape = channels, settings["size"], settings["size"]
+                    feed = Feed(images, shape, config.patches, config.seed, sectioned=checkpoints.is_sectioned())
+                    card = (
+                        read_card(checkpoints.read(start, (CARD,))[CARD], CARD) if start else _card(config, feed, init)
+                    )
+                    course = self._course(config, card, start, init, held_out, checkpoints, lease)
+                    examples = (config.steps - start) * config.batch_size
+                    feed = feed.kept_if_small(examples, self.plan.cores)
+                    for note in feed.notes():
+                        say(note)
+                    fit(course, feed, self.cluster, recorder)
+                try:
+                    recorder.send()
+                    lease.confirm()
+                    model, champion = versions.register(run, config.name, f"step-{config.steps}", tags)
+                except MlflowFault:
+                    say(f"The weights are safe in {checkpoints.folder}. The same command will register them.")
+                    raise
+        return TrainSummary(
+            model=model,
+            champion=champion,
+            run=name,
+            run_id=run.id,
+            steps=config.steps,
+            resumed_from=start,
+            checkpoints=str(checkpoints.folder),
+            tracking_uri=str(self.tracking),
+            seconds=time.monotonic() - began,
+            **unreadable(config, images, held_out),
+        )
+
+
+def find_apart(place: str | float | None, key: str) -> ImageSource | None:
+    """The images of a key that may name a place."""
+    try:
+        return find_images(Location.parse(place, key)) if isinstance(place, str) else None
+    except Refused as error:
+        raise Refused(re.sub("^input ", f"{key} ", str(error))) from error
+
+
+def unreadable(config: TrainConfig, *parts: Catalogue) -> dict[str, Any]:
+    """The fields of a summary that tell of files which could not be read."""
+    failures = tuple(failure for part in parts for failure in part.failures)
+    tolerated = config.tolerates(len(failures), sum(map(len, parts)) + len(failures))
+    return {"failed": len(failures), "failures": failures, "too_many_failed": not tolerated}
+
+
+def _brought(card: Card) -> dict[str, Any]:
+    """The keys that a prior settles when it is trained further. A network that is no preset has none."""
+    presets = [Network(preset=name) for name, network in PRESETS.items() if network == card.network]
+    return {
+        "network": presets[0] if presets else None,
+        "sde": card.sde,
+        "prediction": card.prediction,
+        "size": max(card.size),
+        "patches": card.patches,
+        "conditional": bool(card.classes),
+    }
+
+
+def at_odds(config: TrainConfig, card: Card) -> list[str]:
+    """The keys that were set to something other than this prior has."""
+    given = config.model_fields_set
+    return [key for key, value in _brought(card).items() if key in given and getattr(config, key) not in (value, None)]
+
+
+def _resolved(config: TrainConfig, images: Catalogue, init: Pinned | None) -> TrainConfig:
+    if init:
+        brought = _brought(init.prior.card)
+        config = config.model_copy(update=brought | {"network": brought["network"] or Network()})
+    elif config.patches and "preset" not in config.network.model_fields_set:
+        config = config.model_copy(update={"network": Network(preset="patch")})
+    sides = images.shapes[:, 1:]
+    own = int(sides.min()) if (sides == sides[0]).all() and not config.patches else FALLBACK_SIZE
+    size = config.size or (own if own <= MAX_OWN_SIZE else FALLBACK_SIZE)
+    loss = config.loss or ("edm" if config.sde.kind == "edm" else "gamma_squared")
+    return config.model_copy(update={"size": size, "loss": loss, "learning_rate": config.rate(bool(init))})
+
+
+def _card(config: TrainConfig, feed: Feed, init: Pinned | None) -> Card:
+    data = measure_statistics(feed)
+    provenance = {"run": config.run, "dataset": feed.catalogue.digest, "version": __version__}
+    if init:
+        card = init.prior.card
+        # The network's scaling was learned with the first deviation, so that stays.
+        data = data.model_copy(update={"std": card.data.std})
+        return card.model_copy(
+            update={"size": feed.shape[1:], "data": data, "provenance": provenance | {"init": init.label}}
+        )
+    return Card(
+        network=PRESETS[config.network.preset],
+        sde=config.sde,
+        prediction=config.prediction,
+        channels=feed.shape[0],
+        size=feed.shape[1:],
+        patches=config.patches,
+        classes=feed.catalogue.classes,
+        data=data,
+        provenance=provenance,
+    )
