@@ -18,11 +18,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pipeline.data.datasets.sources import Piece, find_images, read_piece
+from pipeline.data.datasets.sources import Chunk, find_images, read_chunk
 from pipeline.data.storage.location import Location
 from pipeline.data.storage.prefetch import prefetched
-from pipeline.training.catalogue import Catalogue, _scan
-from pipeline.training.feed import Feed
+from pipeline.training.dataset import TrainDataset
+from pipeline.training.dataset_index import DatasetIndex, _scan
 from tests.servers import free_port, servers
 from tests.support import ROOT
 
@@ -37,14 +37,14 @@ def timed(work):
     return result, time.perf_counter() - began
 
 
-def loose_files(count, root=None, pieces=None, checksums=None):
+def loose_files(count, root=None, chunks=None, checksums=None):
     """The catalogue of so many image files."""
     zeros = np.zeros(count, np.int32)
     table = (
-        pa.Table.from_pylist([piece._asdict() for piece in pieces]) if pieces else pa.table({"name": pa.nulls(count)})
+        pa.Table.from_pylist([chunk._asdict() for chunk in chunks]) if chunks else pa.table({"name": pa.nulls(count)})
     )
     shapes, checksums = np.broadcast_to(SHAPE, (count, 3)), zeros if checksums is None else checksums
-    return Catalogue(root, table, np.arange(count, dtype=np.int32), zeros, checksums, zeros, shapes, zeros, (), [])
+    return DatasetIndex(root, table, np.arange(count, dtype=np.int32), zeros, checksums, zeros, shapes, zeros, (), [])
 
 
 def object_store(data):
@@ -69,11 +69,13 @@ def object_store(data):
 
         source, seconds = timed(lambda: find_images(Location.parse("s3://scorepipe/images", "input")))
         print(f"Listing {IMAGES:,} images, and telling {SIDECARS:,} other files from them: {seconds:.1f} s")
-        _, seconds = timed(lambda: [list(read_piece(source.root, Piece(f"{each}.png"))) for each in range(SERIAL)])
+        _, seconds = timed(lambda: [list(read_chunk(source.root, Chunk(f"{each}.png"))) for each in range(SERIAL)])
         serial = SERIAL / seconds
-        (scanned,), seconds = timed(lambda: list(_scan(source.root, source.pieces, 0, by_pixels=False)))
+        (scanned,), seconds = timed(lambda: list(_scan(source.root, source.chunks, 0, by_pixels=False)))
         print(f"One file after another: {serial:.0f} images a second\nThe first pass: {IMAGES / seconds:,.0f}")
-        feed = Feed(loose_files(IMAGES, source.root, source.pieces, scanned.images[:, 2]), SHAPE, patches=False, seed=0)
+        feed = TrainDataset(
+            loose_files(IMAGES, source.root, source.chunks, scanned.images[:, 2]), SHAPE, patches=False, seed=0
+        )
         speeds = [IMAGES / timed(lambda: feed.examples(np.arange(IMAGES)))[1] for _ in range(ROUNDS)]
     rounds = ", ".join(f"{each:,.0f}" for each in speeds)
     print(f"Training's blocks: {median(speeds):,.0f} (rounds: {rounds}), {median(speeds) / serial:.0f} times as many")
@@ -82,7 +84,7 @@ def object_store(data):
 
 def block_seconds(feed):
     """To find the images of a block, at places all over the first ten epochs."""
-    starts = np.random.default_rng(0).integers(10 * len(feed.catalogue), size=40 if feed.sectioned else 3)
+    starts = np.random.default_rng(0).integers(10 * len(feed.index), size=40 if feed.sectioned else 3)
     order, block = feed.order, np.arange(feed.block_examples)
     return median(timed(lambda start=start: order.at(start + block))[1] for start in starts)
 
@@ -90,7 +92,7 @@ def block_seconds(feed):
 def growth():
     seconds = []
     for count in (10**5, 10**6, 10**7):
-        feed = Feed(loose_files(count), SHAPE, patches=False, seed=0)
+        feed = TrainDataset(loose_files(count), SHAPE, patches=False, seed=0)
         seconds.append(block_seconds(feed))
         whole = block_seconds(replace(feed, sectioned=False))
         print(

@@ -53,7 +53,7 @@ def _parser() -> argparse.ArgumentParser:
 def _run(options: argparse.Namespace, after_imports: Callable[[], None]) -> int:
     # A job imports torch, which takes seconds that `scorepipe --help` need not wait for.
     from pipeline.configuration import build_config, describe_keys, read_arguments, to_yaml
-    from pipeline.runtime.console import say, silent_process
+    from pipeline.runtime.console import log, silent_process
     from pipeline.runtime.plugins import import_plugins
 
     values = read_arguments(options.settings)
@@ -71,7 +71,7 @@ def _run(options: argparse.Namespace, after_imports: Callable[[], None]) -> int:
         job = getattr(pipeline, options.job)
         after_imports()
         summary = job(config)
-    say(str(summary), sys.stdout)
+    log(str(summary), sys.stdout)
     return summary.exit_code
 
 
@@ -90,15 +90,15 @@ def main(arguments: Sequence[str] | None = None, after_imports: Callable[[], Non
         print("Interrupted. Run the same command again to go on.", file=sys.stderr)
         return FAILED
     except Exception as error:
-        # Through `say`, since a library's error may repeat a URI with its password.
-        from pipeline.runtime.console import say
+        # Through `log`, since a library's error may repeat a URI with its password.
+        from pipeline.runtime.console import log
 
         foreseen = isinstance(error, Refused | Stopped | OSError)
         if options.verbose or not foreseen:
-            say(traceback.format_exc().rstrip())
+            log(traceback.format_exc().rstrip())
         storage = ". What was finished is kept: mend the storage, and run the job again"
         if foreseen:
-            say(f"error: {str(error).rstrip('.')}{storage}." if isinstance(error, OSError) else f"error: {error}")
+            log(f"error: {str(error).rstrip('.')}{storage}." if isinstance(error, OSError) else f"error: {error}")
         return REFUSED if isinstance(error, Refused) else FAILED
 
 

@@ -14,7 +14,7 @@ from skimage import data
 
 from pipeline.diffusion.sde import VP
 from pipeline.networks.architectures.presets import PRESETS
-from pipeline.networks.prior import Card, Prior
+from pipeline.networks.prior import Prior, PriorConfig
 
 ROOT = Path(__file__).parents[1]
 NOISE = json.dumps({"kind": "gaussian", "sigma": 0.05})
@@ -23,7 +23,7 @@ _PHOTOGRAPH = data.astronaut()[::4, ::4]
 
 def small_prior(seed=0, classes=()):
     """Near the Gaussian denoiser that a new network is, but with every layer at work."""
-    card = Card(network=PRESETS["tiny"], sde=VP(), prediction="edm", channels=3, size=(16, 16), classes=classes)
+    card = PriorConfig(network=PRESETS["tiny"], sde=VP(), prediction="edm", channels=3, size=(16, 16), classes=classes)
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
         network = card.build()

@@ -380,10 +380,10 @@ def test_no_payload_ran_though_unpickling_would_run_it(folder):
 def attempt(action, target, *arguments):
     from pipeline.cli import main
     from pipeline.data.datasets.measurements import find_measurements, read_measurements
-    from pipeline.data.datasets.sources import class_names, find_images, read_piece
+    from pipeline.data.datasets.sources import class_names, find_images, read_chunk
     from pipeline.data.images.codec import decode, read_array
     from pipeline.data.storage.location import Location, list_input
-    from pipeline.inference.tasks.problems import pose, tensor_columns
+    from pipeline.inference.tasks.problems import build_problem, tensor_columns
 
     source = Location.parse(str(target), "input")
     match action:
@@ -396,14 +396,14 @@ def attempt(action, target, *arguments):
         case "rows":
             found = find_measurements(list_input(source), tensor_columns(), None)
             for each in read_measurements(found.layout, found.shares[0][0]):
-                each.true_image(pose(each, None, None).x_shape)
+                each.true_image(build_problem(each, None, None).x_shape)
         case "images":
             images = find_images(source)
-            for entry in read_piece(images.root, images.pieces[0]):
+            for entry in read_chunk(images.root, images.chunks[0]):
                 decode(entry.content)
         case "classes":
             images = find_images(source)
-            class_names(images.root / images.pieces[0].name)
+            class_names(images.root / images.chunks[0].name)
         case "array":
             read_array(source)
     return "accepted", ""

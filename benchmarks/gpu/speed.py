@@ -19,7 +19,7 @@ from pipeline.inverse.problem import Problem
 from pipeline.inverse.solve import solve
 from pipeline.inverse.solvers import Auto
 from pipeline.networks.acceleration.compilation import CompiledWhenBusy
-from pipeline.networks.acceleration.optimise import quickest_cuda_type, set_up_cuda, tune
+from pipeline.networks.acceleration.optimise import optimise_for_inference, quickest_cuda_type, set_up_cuda
 
 ROUNDS = 3
 """The last is timed. Those before it compile, and record the graphs."""
@@ -40,7 +40,7 @@ def restoration(device, precision, tiny):
     y = noise.corrupt(blur(truths, {}), np.random.default_rng(0))
     problem, tuned = (
         Problem(y.to(device), blur, noise, {}, (3, side, side)),
-        tune(load_prior("builtin:photo"), device, precision),
+        optimise_for_inference(load_prior("builtin:photo"), device, precision),
     )
     if not tiny:
         tuned.network = CompiledWhenBusy(tuned.network.network, seconds=0)

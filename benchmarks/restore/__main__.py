@@ -18,7 +18,7 @@ from benchmarks.restore.baselines import Baselines
 from benchmarks.restore.beyond import beyond_the_table
 from benchmarks.restore.tasks import LINEAR, OTHERS
 from pipeline import load_prior
-from pipeline.networks.acceleration.optimise import tune
+from pipeline.networks.acceleration.optimise import optimise_for_inference
 from pipeline.runtime.devices import TYPES, reuse_freed_memory
 
 REPO = "google/ddpm-cifar10-32"
@@ -38,7 +38,7 @@ def main() -> int:
     options = parser.parse_args()
 
     reuse_freed_memory()
-    prior = tune(load_prior(f"hf://{REPO}"), torch.device("cpu"), TYPES.get(options.precision))
+    prior = optimise_for_inference(load_prior(f"hf://{REPO}"), torch.device("cpu"), TYPES.get(options.precision))
     model = str(Path(try_to_load_from_cache(REPO, "config.json")).parent)
     data, parts = options.data, options.parts
     baselines = Baselines(data, options.output, model, options.peer_python, options.quick, options.recorded_only)

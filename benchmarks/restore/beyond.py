@@ -9,7 +9,7 @@ from pipeline.diffusion.denoiser import level, to_model_range, to_unit_range
 from pipeline.diffusion.randomness import RowNoise
 from pipeline.inverse.noise import Gaussian
 from pipeline.inverse.solvers import Auto
-from pipeline.inverse.solvers.conditioning import condition
+from pipeline.inverse.solvers.conditioning import gaussian_posterior_mean
 from pipeline.inverse.spectrum import bounded, dct
 
 TASKS = {
@@ -32,9 +32,11 @@ TASKS = {
 @torch.no_grad()
 def spectral_conditioning(prior, problem, power, noise):
     # As in `auto`, the start's power is bounded, or the bound on the condition number would count y for too little.
-    x = condition(problem, problem.blank(), bounded(power, 50))
+    x = gaussian_posterior_mean(problem, problem.blank(), bounded(power, 50))
     for sigma in (torch.linspace(1, 0.03 ** (1 / 7), 8) ** 7).tolist():
-        x = condition(problem, prior(x + sigma * noise(x), level(x, sigma)), 1 / (1 / power + 1 / sigma**2))
+        x = gaussian_posterior_mean(
+            problem, prior(x + sigma * noise(x), level(x, sigma)), 1 / (1 / power + 1 / sigma**2)
+        )
     return to_unit_range(x)
 
 

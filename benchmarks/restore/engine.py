@@ -21,7 +21,7 @@ from pipeline.inverse.problem import Problem
 from pipeline.inverse.solve import solve
 from pipeline.inverse.solvers import DPS, Auto
 from pipeline.networks.acceleration.compilation import CompiledWhenBusy
-from pipeline.networks.acceleration.optimise import quickest_type, set_up_cuda, tune
+from pipeline.networks.acceleration.optimise import optimise_for_inference, quickest_type, set_up_cuda
 from pipeline.runtime.devices import TYPES, reuse_freed_memory
 
 CPU, TASK, ROUNDS, STEPS = torch.device("cpu"), "gaussian blur", 3, 4
@@ -30,9 +30,9 @@ CPU, TASK, ROUNDS, STEPS = torch.device("cpu"), "gaussian blur", 3, 4
 def dps_step(data, model, baselines):
     """Rows for the table of targets. Rounds alternate, so that a busy moment does not fall on one side."""
     ids, truths, problem = measure(data, TASK, "test", BATCH)
-    priors = {"fp32": tune(load_prior(model), CPU, torch.float32)}
+    priors = {"fp32": optimise_for_inference(load_prior(model), CPU, torch.float32)}
     if quickest_type(priors["fp32"].parameter_count(), CPU) == torch.bfloat16:
-        priors["bf16"] = tune(load_prior(model), CPU)
+        priors["bf16"] = optimise_for_inference(load_prior(model), CPU)
     speeds = {name: [] for name in priors}
     baselines.run("deepinv_dps", problem, steps=1)
     for _ in range(ROUNDS):
@@ -52,7 +52,10 @@ def dps_step(data, model, baselines):
 def _bare_loop_on_one_core(data, model, precision, rows):
     torch.set_num_threads(1)
     reuse_freed_memory()
-    prior, (ids, _, problem) = tune(load_prior(model), CPU, TYPES.get(precision)), measure(data, TASK, "test", rows)
+    prior, (ids, _, problem) = (
+        optimise_for_inference(load_prior(model), CPU, TYPES.get(precision)),
+        measure(data, TASK, "test", rows),
+    )
     restored(prior, Auto(steps=1), ids[:BATCH], problem)
     return restored(prior, Auto(), ids, problem)[1]
 
@@ -103,7 +106,7 @@ def gpu(data, model, rows=256):
     set_up_cuda()
     ids, truths, posed = measure(data, TASK, "test", rows)
     problem = Problem(posed.y.to(device), posed.operator, posed.noise, {}, posed.x_shape)
-    tuned = tune(load_prior(model), device)
+    tuned = optimise_for_inference(load_prior(model), device)
     tuned.network = CompiledWhenBusy(tuned.network.network, seconds=0)
     found = []
     for prior in (load_prior(model).to(device), tuned):

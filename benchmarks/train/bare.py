@@ -10,18 +10,18 @@ import torch.distributed as dist
 
 from pipeline.diffusion.sde import EDM
 from pipeline.networks.architectures.presets import PRESETS
-from pipeline.networks.prior import Card
+from pipeline.networks.prior import PriorConfig
 from pipeline.training.batch import Batch
-from pipeline.training.learner import Learner, Recipe
+from pipeline.training.learner import Hyperparameters, Learner
 
 WARM_UP = 20
 
 
 def images_a_second(steps, preset="tiny", batch_size=64, device="cpu", precision=torch.float32, compiled=False):
     workers, rank = (dist.get_world_size(), dist.get_rank()) if dist.is_initialized() else (1, 0)
-    card = Card(network=PRESETS[preset], sde=EDM(), prediction="edm", channels=3, size=(32, 32))
-    recipe = Recipe(card, "edm", steps, batch_size, 1e-3, 0)
-    learner = Learner(recipe, torch.device(device), precision, workers, compiled)
+    card = PriorConfig(network=PRESETS[preset], sde=EDM(), prediction="edm", channels=3, size=(32, 32))
+    hyperparameters = Hyperparameters(card, "edm", steps, batch_size, 1e-3, 0)
+    learner = Learner(hyperparameters, torch.device(device), precision, workers, compiled)
     images = np.random.default_rng(rank).integers(256, size=(16, batch_size // workers, 3, 32, 32), dtype=np.uint8)
     times = []
     for step in range(1, steps + 1):

@@ -5,14 +5,14 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from pipeline.diffusion.sde import EDM
 from pipeline.networks.architectures.presets import PRESETS
-from pipeline.networks.prior import Card
+from pipeline.networks.prior import PriorConfig
 
 SIZES = {"tiny": 32, "small": 32, "base": 32, "large": 32, "huge": 256}
 
 
 def count():
     for preset, size in SIZES.items():
-        card = Card(network=PRESETS[preset], sde=EDM(), prediction="edm", channels=3, size=(size, size))
+        card = PriorConfig(network=PRESETS[preset], sde=EDM(), prediction="edm", channels=3, size=(size, size))
         with torch.device("meta"), FlopCounterMode(display=False) as counter:
             network = card.build()
             network(torch.empty(1, 3, size, size), torch.ones(1)).sum().backward()

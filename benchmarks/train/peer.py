@@ -9,7 +9,7 @@ from diffusers.training_utils import EMAModel
 
 from pipeline.diffusion.sde import DDPM
 from pipeline.networks.architectures.diffusers_unet import DiffusersArchitecture
-from pipeline.networks.prior import Card, Prior
+from pipeline.networks.prior import Prior, PriorConfig
 
 BATCH, WARM_UP = 16, 500
 NETWORK = {
@@ -28,7 +28,7 @@ def learning_curve(images, rate, seconds, score, points=10):
     network, chain, images = UNet2DModel(**NETWORK), DDPMScheduler(), torch.from_numpy(images)
     optimiser = torch.optim.AdamW(network.parameters(), rate, betas=(0.95, 0.999), weight_decay=1e-6)
     ema = EMAModel(network.parameters(), decay=0.9999, use_ema_warmup=True, inv_gamma=1, power=0.75)
-    card = Card(
+    card = PriorConfig(
         network=DiffusersArchitecture(config=NETWORK), sde=DDPM(), prediction="noise", channels=3, size=(32, 32)
     )
     prior, curve, spent, step, warm = Prior(card, card.build()), [], 0, 0, 0

@@ -105,7 +105,7 @@ class _ShallowLoader(yaml.SafeLoader):
 
 
 class _Document:
-    """One piece of YAML. Its nodes are walked and never constructed, so no tag can run code."""
+    """One chunk of YAML. Its nodes are walked and never constructed, so no tag can run code."""
 
     def __init__(self, source: str, numbered: bool) -> None:
         self.source, self.numbered = source, numbered

@@ -11,12 +11,12 @@ from pipeline.inverse.operators import Blur
 from pipeline.inverse.problem import Problem
 from pipeline.inverse.solve import solve
 from pipeline.inverse.solvers import Auto
-from pipeline.networks.acceleration.optimise import tune
+from pipeline.networks.acceleration.optimise import optimise_for_inference
 from pipeline.networks.architectures.presets import PRESETS
 from pipeline.networks.loading import PHOTO, load_prior
-from pipeline.networks.prior import Card
+from pipeline.networks.prior import PriorConfig
 from pipeline.training.batch import Batch
-from pipeline.training.learner import Learner, Recipe
+from pipeline.training.learner import Hyperparameters, Learner
 
 STEPS, IMAGES, SIDE = 8, 4, 16
 NOISE = Gaussian(sigma=0.05)
@@ -43,8 +43,8 @@ def _images() -> np.ndarray:
 
 
 def training_losses(device: torch.device, precision: torch.dtype) -> np.ndarray:
-    card = Card(network=PRESETS["tiny"], sde=EDM(), prediction="edm", channels=3, size=(SIDE, SIDE))
-    learner = Learner(Recipe(card, "edm", STEPS, IMAGES, learning_rate=0.01, seed=0), device, precision)
+    card = PriorConfig(network=PRESETS["tiny"], sde=EDM(), prediction="edm", channels=3, size=(SIDE, SIDE))
+    learner = Learner(Hyperparameters(card, "edm", STEPS, IMAGES, learning_rate=0.01, seed=0), device, precision)
     learner.generator = torch.Generator()
     # fp16 would otherwise skip its first steps, while it looks for a scale that does not overflow.
     learner.set_loss_scale(64)
@@ -54,5 +54,8 @@ def training_losses(device: torch.device, precision: torch.dtype) -> np.ndarray:
 def restored_images(device: torch.device, precision: torch.dtype) -> np.ndarray:
     blur, clean = Blur(sigma=1), torch.from_numpy(_images()) / 255
     y = NOISE.corrupt(blur(clean, {}), np.random.default_rng(0))
-    problem, prior = Problem(y.to(device), blur, NOISE, {}, (3, SIDE, SIDE)), tune(load_prior(PHOTO), device, precision)
+    problem, prior = (
+        Problem(y.to(device), blur, NOISE, {}, (3, SIDE, SIDE)),
+        optimise_for_inference(load_prior(PHOTO), device, precision),
+    )
     return solve(prior, problem, Auto(steps=2), seed=0, ids=range(IMAGES)).x.cpu().numpy()

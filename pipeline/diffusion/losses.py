@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pipeline.diffusion.denoiser import Denoiser, per_row
-from pipeline.diffusion.prediction import Prediction, skip_and_out
+from pipeline.diffusion.prediction import Prediction, c_skip_c_out
 from pipeline.diffusion.sde import Process
 
 Weighting = Literal["unweighted", "gamma_squared", "likelihood", "edm"]
@@ -50,7 +50,7 @@ class ScoreMatching:
     def _regression(self, x0: Tensor, t: Tensor, eps: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each row's noise level, the target of the network's raw output, and the weight on its squared error."""
         sigma = self.sde.sigma(t)
-        skip, out = skip_and_out(self.prediction, sigma, self.data_std)
+        skip, out = c_skip_c_out(self.prediction, sigma, self.data_std)
         weight = self.weight(t) * (out / (sigma * self.sde.gamma(t))) ** 2
         columns = torch.stack([sigma, (1 - skip) / out, -skip * sigma / out, weight]).to(x0.dtype)
         sigma, of_x0, of_eps, weight = columns.to(x0.device, non_blocking=True)

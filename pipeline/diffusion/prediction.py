@@ -8,7 +8,7 @@ from torch import Tensor
 Prediction = Literal["score", "noise", "velocity", "clean", "edm"]
 
 
-def skip_and_out(prediction: Prediction, sigma: Tensor, data_std: float) -> tuple[Tensor, Tensor]:
+def c_skip_c_out(prediction: Prediction, sigma: Tensor, data_std: float) -> tuple[Tensor, Tensor]:
     match prediction:
         case "score":
             # The score of x_t is F / gamma. Unscaled, F would have to span five orders of magnitude.

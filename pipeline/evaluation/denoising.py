@@ -10,13 +10,13 @@ from pipeline.data.images.codec import decode
 from pipeline.data.images.transforms import fit, with_channels
 from pipeline.diffusion.denoiser import level, to_model_range, to_unit_range
 from pipeline.diffusion.randomness import RowNoise
-from pipeline.networks.prior import Card, Prior
+from pipeline.networks.prior import Prior, PriorConfig
 
 NOISE_LEVELS = (0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
 """On [0, 1]."""
 
 
-def as_trained(content: bytes, card: Card) -> np.ndarray:
+def as_trained(content: bytes, card: PriorConfig) -> np.ndarray:
     """The centre, at the size and scale of the prior's training images."""
     image = with_channels(decode(content), card.channels)
     if image.shape[1:] != card.size and not (card.patches and min(image.shape[1:]) >= max(card.size)):

@@ -41,7 +41,7 @@ Row = dict[str, Any]
 
 
 @dataclass
-class Findings:
+class ResultStats:
     ok: int = 0
     failed: int = 0
     failures: list[tuple[str, str]] = field(default_factory=list)
@@ -81,8 +81,8 @@ def _badness(row: Row) -> tuple[bool, float, Any]:
     return row["psnr"] is None, -(row["residual"] or 0) if row["psnr"] is None else row["psnr"], row["id"]
 
 
-def read_findings(store: RowStore, shown: int) -> Findings:
-    findings, flags, sizes = Findings(), Counter[str](), Counter[str]()
+def read_findings(store: RowStore, shown: int) -> ResultStats:
+    findings, flags, sizes = ResultStats(), Counter[str](), Counter[str]()
     values: dict[str, dict[str, array[float]]] = defaultdict(lambda: defaultdict(lambda: array("d")))
     first: dict[str, list[Row]] = defaultdict(list)
     for row in store.rows(["id", "status", "error", "residual", "psnr", "ssim", "details"]):

@@ -12,12 +12,14 @@ from pipeline.diffusion.randomness import RowNoise
 from pipeline.errors import BadRow
 from pipeline.inverse.problem import Problem
 from pipeline.inverse.spectrum import Spectrum
-from pipeline.networks.prior import Card
+from pipeline.networks.prior import PriorConfig
 
 _PATTERN_SIDE = 251
 
 
-def match_channels(denoiser: Denoiser, card: Card, problem: Problem) -> tuple[Denoiser, Problem, Spectrum | None]:
+def match_channels(
+    denoiser: Denoiser, card: PriorConfig, problem: Problem
+) -> tuple[Denoiser, Problem, Spectrum | None]:
     """A denoiser and a problem of as many channels, and the spectrum of its images."""
     (channels, *size), spectrum = problem.x_shape, card.data.spectrum
     if channels == card.channels:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pipeline.diffusion.denoiser import Denoiser, mean_and_variance
-from pipeline.networks.prior import Card
+from pipeline.networks.prior import PriorConfig
 
 LOCAL_SIDE, LEAST_SIDE = 512, 64
 _OVERLAP = 48
@@ -25,7 +25,7 @@ class Tiled:
     overlap: int
 
     @classmethod
-    def of(cls, denoiser: Denoiser, card: Card, side: int | None = None) -> Self:
+    def of(cls, denoiser: Denoiser, card: PriorConfig, side: int | None = None) -> Self:
         """A network that looks at all of its input gets tiles near the size that it was trained on."""
         own = LOCAL_SIDE if card.network.is_local() else (2 if card.patches else 4) * max(card.size)
         side = max(side or max(own, 2 * LEAST_SIDE), LEAST_SIDE)

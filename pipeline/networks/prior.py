@@ -14,11 +14,11 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from pipeline.diffusion.denoiser import per_row
-from pipeline.diffusion.prediction import Prediction, skip_and_out
+from pipeline.diffusion.prediction import Prediction, c_skip_c_out
 from pipeline.diffusion.sde import AnyProcess
 from pipeline.errors import Refused
 from pipeline.networks.architectures.adm import ADMArchitecture
-from pipeline.networks.architectures.base import Interface
+from pipeline.networks.architectures.base import DataSpec
 from pipeline.networks.architectures.diffusers_unet import DiffusersArchitecture
 from pipeline.networks.architectures.shrinkage import ShrinkageArchitecture
 from pipeline.networks.architectures.unet import UNetArchitecture
@@ -49,7 +49,7 @@ class DataStatistics(Settings):
     )
 
 
-class Card(Settings):
+class PriorConfig(Settings):
     format_version: int = FORMAT_VERSION
     network: AnyArchitecture
     sde: AnyProcess
@@ -76,13 +76,13 @@ class Card(Settings):
 
     def build(self) -> nn.Module:
         """The network, with fresh weights."""
-        return self.network.build(Interface(self.channels, len(self.classes), self.data.std, self.sde, self.prediction))
+        return self.network.build(DataSpec(self.channels, len(self.classes), self.data.std, self.sde, self.prediction))
 
 
 class Prior(nn.Module):
     """A frozen network as a `VarianceDenoiser`."""
 
-    def __init__(self, card: Card, network: nn.Module) -> None:
+    def __init__(self, card: PriorConfig, network: nn.Module) -> None:
         super().__init__()
         self.card = card
         self.network = network.eval().requires_grad_(False)
@@ -101,7 +101,7 @@ class Prior(nn.Module):
             with torch.autocast(noisy.device.type, self.precision):
                 raw = self.network(noisy, sigma, label).to(noisy.dtype)
         raw, mix = raw[:, : self.card.channels], raw[:, self.card.channels :]
-        skip, out = skip_and_out(self.card.prediction, per_row(sigma), self.card.data.std)
+        skip, out = c_skip_c_out(self.card.prediction, per_row(sigma), self.card.data.std)
         return skip * noisy + out * raw, (mix + 1) / 2 if mix.numel() else None
 
     def forward(self, noisy: Tensor, sigma: Tensor, label: Tensor | None = None) -> Tensor:
@@ -140,7 +140,7 @@ class Prior(nn.Module):
             Path(folder, name).write_bytes(content)
 
     @classmethod
-    def from_weights(cls, card: Card, weights: Mapping[str, Tensor], source: str) -> Self:
+    def from_weights(cls, card: PriorConfig, weights: Mapping[str, Tensor], source: str) -> Self:
         """Every weight must be there, fit and be finite: a prior never runs on random ones."""
         expected = weight_shapes(card, source)
         found = {name: value.shape for name, value in weights.items()}
@@ -166,7 +166,7 @@ class Prior(nn.Module):
         return cls.from_weights(card, read_tensors(files[WEIGHTS], f"{source}/{WEIGHTS}"), source)
 
 
-def weight_shapes(card: Card, source: str) -> dict[str, torch.Size]:
+def weight_shapes(card: PriorConfig, source: str) -> dict[str, torch.Size]:
     """What a card's network holds, found without allocating it."""
     try:
         with torch.device("meta"):
@@ -218,7 +218,7 @@ def read_json(content: bytes, source: str) -> dict[str, Any]:
     return fields
 
 
-def read_card(content: bytes, source: str) -> Card:
+def read_card(content: bytes, source: str) -> PriorConfig:
     fields = read_json(content, source)
     version = fields.get("format_version")
     if version != FORMAT_VERSION:
@@ -226,6 +226,6 @@ def read_card(content: bytes, source: str) -> Card:
             f"{source} has format version {version!s:.80}, but {FORMAT_VERSION} is read here. Upgrade scorepipe."
         )
     try:
-        return Card.model_validate(fields)
+        return PriorConfig.model_validate(fields)
     except ValidationError as error:
-        raise Refused(f"{source}: {explain(error, [Card])}") from error
+        raise Refused(f"{source}: {explain(error, [PriorConfig])}") from error

@@ -29,7 +29,7 @@ def without_secrets(uri: str) -> str:
     return without_credentials(uri).partition("?")[0] if "://" in uri else uri
 
 
-def say(text: str, file: TextIO | None = None) -> None:
+def log(text: str, file: TextIO | None = None) -> None:
     # Ids and file names are users' text: control characters in them must not steer the terminal.
     print(
         "".join(each if each.isprintable() or each == "\n" else "?" for each in without_credentials(text)),
@@ -96,7 +96,7 @@ def native_messages_hidden() -> Iterator[None]:
             os.dup2(terminal.fileno(), 2)
 
 
-class Meter:
+class ProgressBar:
     """A bar with the time left on a terminal, and a plain line now and then elsewhere."""
 
     def __init__(self, title: str, total: int, unit: str) -> None:
@@ -117,7 +117,7 @@ class Meter:
         self._start: tuple[float, float] | None = None
         self._printed, self._said_starting = time.monotonic(), False
 
-    def __enter__(self) -> "Meter":
+    def __enter__(self) -> "ProgressBar":
         if self._bar:
             self._bar.start()
         return self
@@ -126,7 +126,7 @@ class Meter:
         """Say why nothing moves yet. A bar says that by itself."""
         if not self._bar and not self._said_starting:
             self._said_starting = True
-            say(f"{self._title}: starting workers")
+            log(f"{self._title}: starting workers")
 
     def __exit__(self, *_: object) -> None:
         if self._bar:
@@ -146,4 +146,4 @@ class Meter:
             self._bar.update(self._task, completed=done, description=text if done else "starting")
         elif done and now - self._printed > LINE_SECONDS:
             self._printed = now
-            say(f"{self._title}: {done / self.total:.0%}, {text}")
+            log(f"{self._title}: {done / self.total:.0%}, {text}")

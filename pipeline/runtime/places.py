@@ -16,7 +16,7 @@ def _temporary(location: Location) -> bool:
     return submitted() and "working_dir_files" in here.path and here.holds(location)
 
 
-def durable(text: str, key: str) -> Location:
+def persistent_path(text: str, key: str) -> Location:
     """A place for results, which must outlive the job."""
     location = Location.parse(text, key)
     if _temporary(location):
@@ -53,4 +53,4 @@ def home(instead: str) -> Location:
         raise Refused(
             f"SCOREPIPE_HOME is {_home()}, in a submitted job's working directory, which Ray deletes. {instead}."
         )
-    return durable(_home(), "SCOREPIPE_HOME")
+    return persistent_path(_home(), "SCOREPIPE_HOME")

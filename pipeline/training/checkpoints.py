@@ -10,7 +10,7 @@ from pipeline.data.results.manifest import Damaged, first_difference, read_json,
 from pipeline.data.storage.location import Location
 from pipeline.errors import Refused
 from pipeline.networks.prior import CARD, WEIGHTS
-from pipeline.runtime.console import say
+from pipeline.runtime.console import log
 
 RUN = "run.json"
 CHECKPOINT = "checkpoint.json"
@@ -75,7 +75,7 @@ class Checkpoints:
                 damaged[step] = error
                 continue
             for later, fault in damaged.items():
-                say(f"{fault.file} is truncated or damaged. Going back to the checkpoint of step {step:,}.")
+                log(f"{fault.file} is truncated or damaged. Going back to the checkpoint of step {step:,}.")
                 (self._at(later) / CHECKPOINT).remove()
             return step
         for fault in damaged.values():

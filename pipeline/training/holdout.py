@@ -7,19 +7,19 @@ import math
 
 import numpy as np
 
-from pipeline.training.catalogue import Catalogue
+from pipeline.training.dataset_index import DatasetIndex
 
 MAX_COMPARED = 10_000
 VALIDATED_SHARE, MAX_VALIDATED, LEAST_TO_VALIDATE = 0.02, 128, 32
 
 
-def split(images: Catalogue, share: float) -> tuple[Catalogue, Catalogue]:
+def split(images: DatasetIndex, share: float) -> tuple[DatasetIndex, DatasetIndex]:
     """The training images and the held-out ones. A larger share holds out all that a smaller one does."""
     held = images.keys() < share * 2.0**64
     return images.where(~held), images.where(held, failures=False)
 
 
-def for_validation(images: Catalogue, share: float | None) -> tuple[Catalogue, Catalogue]:
+def for_validation(images: DatasetIndex, share: float | None) -> tuple[DatasetIndex, DatasetIndex]:
     """Like `split`, but of that share exactly. By default it is small, and of a small dataset, none."""
     keys = np.unique(images.keys())
     wanted = min(MAX_VALIDATED, math.ceil(VALIDATED_SHARE * len(keys))) if len(keys) >= LEAST_TO_VALIDATE else 0
@@ -28,10 +28,10 @@ def for_validation(images: Catalogue, share: float | None) -> tuple[Catalogue, C
     return images.where(~held), images.where(held, failures=False)
 
 
-def apart_from(images: Catalogue, held_out: Catalogue) -> Catalogue:
+def apart_from(images: DatasetIndex, held_out: DatasetIndex) -> DatasetIndex:
     return images.where(~np.isin(images.keys(), held_out.keys()))
 
 
-def to_compare(held_out: Catalogue, most: int = MAX_COMPARED) -> Catalogue:
+def to_compare(held_out: DatasetIndex, most: int = MAX_COMPARED) -> DatasetIndex:
     """Each image once: copies would make a chance gain look certain."""
     return held_out.where(np.sort(np.unique(held_out.keys(), return_index=True)[1][:most]))

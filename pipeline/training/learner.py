@@ -15,9 +15,9 @@ from pipeline.diffusion.denoiser import to_model_range
 from pipeline.diffusion.losses import ScoreMatching, Weighting
 from pipeline.diffusion.randomness import row_generator
 from pipeline.networks.acceleration.compilation import Compiled
-from pipeline.networks.acceleration.optimise import kept_bytes
-from pipeline.networks.prior import Card, Prior, storable
-from pipeline.training.batch import Batch, slot_range
+from pipeline.networks.acceleration.optimise import activation_bytes
+from pipeline.networks.prior import Prior, PriorConfig, storable
+from pipeline.training.batch import Batch, rank_range
 from pipeline.training.ema import EMA, ema_decay
 from pipeline.training.muon import Muon, hidden_matrices
 
@@ -33,8 +33,8 @@ NOISE_GROUP = 16
 
 
 @dataclass(frozen=True)
-class Recipe:
-    card: Card
+class Hyperparameters:
+    card: PriorConfig
     loss: Weighting
     steps: int
     batch_size: int
@@ -53,21 +53,21 @@ class Learner:
 
     def __init__(
         self,
-        recipe: Recipe,
+        hyperparameters: Hyperparameters,
         device: torch.device,
         precision: torch.dtype,
         workers: int = 1,
         compiled: bool = False,
         notify: Callable[[str], None] = warnings.warn,
     ) -> None:
-        self.recipe, self._device, self._precision, self._workers = recipe, device, precision, workers
-        self.at_once = recipe.batch_size
+        self.hyperparameters, self._device, self._precision, self._workers = hyperparameters, device, precision, workers
+        self.micro_batch_size = hyperparameters.batch_size
         """The most examples in one pass. The gradients of several passes are added up."""
         self.untrained_loss = torch.zeros((), device=device)
         """What `step` last returned, had the network's output been zero."""
         with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(recipe.seed)
-            self.network = recipe.card.build().to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+            torch.manual_seed(hyperparameters.seed)
+            self.network = hyperparameters.card.build().to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         # A foreign network may have dropout, whose randomness would not follow from the step.
         self.ema = EMA(self.network.eval())
         self._replica: Any = Compiled(self.network, notify) if compiled else self.network
@@ -75,20 +75,28 @@ class Learner:
             self._replica = DistributedDataParallel(
                 self._replica, broadcast_buffers=False, gradient_as_bucket_view=True
             )
-        matrices = hidden_matrices(self.network) if recipe.optimiser == "muon" else []
+        matrices = hidden_matrices(self.network) if hyperparameters.optimiser == "muon" else []
         trained = (each for each in self.network.parameters() if each.requires_grad)
         others = [each for each in trained if not any(each is matrix for matrix in matrices)]
         self._optimisers: list[torch.optim.Optimizer] = [torch.optim.Adam(others, betas=(0.9, 0.99), fused=True)]
         self._optimisers += [Muon(matrices)] if matrices else []
         self._scaler = torch.GradScaler(device.type, enabled=precision == torch.float16)
-        self._loss = ScoreMatching(recipe.card.sde, recipe.loss, recipe.card.prediction, recipe.card.data.std)
+        self._loss = ScoreMatching(
+            hyperparameters.card.sde,
+            hyperparameters.loss,
+            hyperparameters.card.prediction,
+            hyperparameters.card.data.std,
+        )
         self.generator = torch.Generator(device)
         """Of the noise. A GPU's draws other numbers than a CPU's from the same seed."""
 
     def noise(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """Times, noise, and which labels to drop. They follow from the step, so resuming needs no generator's state."""
-        size, own = self.recipe.batch_size, slot_range(self.recipe.batch_size, batch.slot, self._workers)
-        generator = row_generator(self.recipe.seed, batch.step, "train")
+        size, own = (
+            self.hyperparameters.batch_size,
+            rank_range(self.hyperparameters.batch_size, batch.rank, self._workers),
+        )
+        generator = row_generator(self.hyperparameters.seed, batch.step, "train")
         # One time from each of `size` equal strata: the loss varies far more with time than with the image.
         uniform = torch.from_numpy((generator.permutation(size) + generator.random(size)) / size)
         dropped = torch.from_numpy(generator.random(size) < LABEL_DROPOUT)
@@ -98,11 +106,11 @@ class Learner:
             for seed in seeds[own.start // NOISE_GROUP : (own.stop - 1) // NOISE_GROUP + 1]
         ]
         eps = torch.cat(groups)[own.start % NOISE_GROUP :][: len(batch.images)].to(self._device)
-        return self.recipe.card.sde.training_time(uniform[own]), eps, dropped[own]
+        return self.hyperparameters.card.sde.training_time(uniform[own]), eps, dropped[own]
 
     def _predict(self, noisy: Tensor, sigma: Tensor, label: Tensor | None = None) -> Tensor:
         """Without a foreign network's learned variance, which this loss does not train."""
-        return self._replica(noisy, sigma, label)[:, : self.recipe.card.channels]
+        return self._replica(noisy, sigma, label)[:, : self.hyperparameters.card.channels]
 
     def _on_device(self, values: Tensor) -> Tensor:
         return values.pin_memory().to(self._device, non_blocking=True) if self._device.type == "cuda" else values
@@ -111,30 +119,30 @@ class Learner:
         """This worker's share of the global batch's mean loss, left on the device."""
         t, eps, dropped = self.noise(batch)
         x0 = to_model_range(self._on_device(torch.from_numpy(batch.images)) / 255)
-        classes = len(self.recipe.card.classes)
+        classes = len(self.hyperparameters.card.classes)
         label = self._on_device(torch.from_numpy(batch.labels).masked_fill(dropped, classes)) if classes else None
-        passes, total = math.ceil(len(x0) / self.at_once), x0.new_zeros(())
+        passes, total = math.ceil(len(x0) / self.micro_batch_size), x0.new_zeros(())
         for index in range(passes):
-            own = slot_range(len(x0), index, passes)
+            own = rank_range(len(x0), index, passes)
             with self._replica.no_sync() if self._workers > 1 and index < passes - 1 else nullcontext():
                 with self._autocast():
                     losses = self._loss(self._predict, x0[own], t[own], eps[own], None if label is None else label[own])
-                loss = losses.sum() / self.recipe.batch_size
+                loss = losses.sum() / self.hyperparameters.batch_size
                 # DDP averages the workers' gradients, and their shares are to be added.
                 self._scaler.scale(loss * self._workers).backward()
             total += loss.detach()
-        self.untrained_loss = self._loss.untrained(x0, t, eps).sum() / self.recipe.batch_size
+        self.untrained_loss = self._loss.untrained(x0, t, eps).sum() / self.hyperparameters.batch_size
         if self._scaler.is_enabled():
             self._share_overflow()
         for optimiser in self._optimisers:
             self._scaler.unscale_(optimiser)
         torch.nn.utils.clip_grad_norm_(self.network.parameters(), MAX_GRADIENT_NORM, foreach=True)
         for optimiser in self._optimisers:
-            optimiser.param_groups[0]["lr"] = self.recipe.rate(batch.step)
+            optimiser.param_groups[0]["lr"] = self.hyperparameters.rate(batch.step)
             self._scaler.step(optimiser)
             optimiser.zero_grad()
         self._scaler.update()
-        self.ema.update(ema_decay(batch.step, self.recipe.batch_size))
+        self.ema.update(ema_decay(batch.step, self.hyperparameters.batch_size))
         return total
 
     def _share_overflow(self) -> None:
@@ -149,14 +157,14 @@ class Learner:
 
     def examples_that_fit(self, free_bytes: int) -> int:
         """By what one example keeps for its gradient. The rest is for the optimiser and the libraries' work space."""
-        card = self.recipe.card
+        card = self.hyperparameters.card
         x = torch.zeros(1, card.channels, *card.size, device=self._device)
         with self._autocast():
-            each = kept_bytes(self.network, x)
+            each = activation_bytes(self.network, x)
         states = _COPIES_OF_WEIGHTS * sum(weight.nbytes for weight in self.network.parameters())
         return max(1, int(_ACTIVATIONS_SHARE * (free_bytes - states) / each))
 
-    def prior(self, card: Card) -> Prior:
+    def prior(self, card: PriorConfig) -> Prior:
         """The averaged weights as they are now. They go on changing."""
         return Prior(card, self.ema.network)
 

@@ -16,16 +16,16 @@ from pipeline.data.storage.lease import Lease
 from pipeline.errors import Stopped
 from pipeline.networks.acceleration.optimise import quickest_type
 from pipeline.networks.prior import WEIGHTS, read_tensors, weight_shapes, weights_digest
-from pipeline.runtime.cluster.events import POLL_SECONDS, Board
+from pipeline.runtime.cluster.events import POLL_SECONDS, EventQueue
 from pipeline.runtime.cluster.requirements import NodeRequirements
 from pipeline.runtime.cluster.resources import Plan
 from pipeline.runtime.devices import TYPES, free_bytes, reuse_freed_memory
 from pipeline.training.backend import claim_device
 from pipeline.training.batch import Batch
 from pipeline.training.checkpoints import STATE, Checkpoints
+from pipeline.training.dataset import unpack_batches
 from pipeline.training.divergence import DivergenceCheck
-from pipeline.training.feed import unpack_batches
-from pipeline.training.learner import Learner, Recipe
+from pipeline.training.learner import Hyperparameters, Learner
 from pipeline.training.previews import Previews
 from pipeline.training.replicas import adopt_first_ranks_weights, common_precision
 from pipeline.training.saving import Saver
@@ -54,7 +54,7 @@ class Previewed(NamedTuple):
     png: bytes
 
 
-class Witness(NamedTuple):
+class ReplicaChecksum(NamedTuple):
     """Digests that show the workers to have had different work, and to have ended alike."""
 
     rank: int
@@ -64,10 +64,10 @@ class Witness(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Course:
+class TrainLoopConfig:
     """Training from the checkpoint at `start` (at 0, from `init` or nothing) to the recipe's last step."""
 
-    recipe: Recipe
+    hyperparameters: Hyperparameters
     start: int
     init: "ray.ObjectRef[dict[str, torch.Tensor]] | None"
     checkpoints: Checkpoints
@@ -82,68 +82,74 @@ class Course:
     compiled: bool
 
 
-def _batches(course: Course) -> Iterator[tuple[Batch, float]]:
+def _batches(loop_config: TrainLoopConfig) -> Iterator[tuple[Batch, float]]:
     """Each step's batch, and the seconds spent waiting for it."""
-    card = course.recipe.card
+    card = loop_config.hyperparameters.card
     blocks = ray.train.get_dataset_shard("train").iter_batches(batch_size=None, batch_format="pyarrow")
     batches = (batch for block in blocks for batch in unpack_batches(block, (card.channels, *card.size)))
     asked = time.perf_counter()
-    for step, batch in zip(range(course.start + 1, course.recipe.steps + 1), batches, strict=True):
+    for step, batch in zip(range(loop_config.start + 1, loop_config.hyperparameters.steps + 1), batches, strict=True):
         if batch.step != step:
             raise Stopped(f"Ray Data delivered the images of step {batch.step} at step {step}. Run the job again.")
         yield batch, time.perf_counter() - asked
         asked = time.perf_counter()
 
 
-def _listen(board: Board, halted: threading.Event, leaving: threading.Event) -> None:
+def _listen(events: EventQueue, halted: threading.Event, leaving: threading.Event) -> None:
     while not leaving.wait(POLL_SECONDS):
-        if board.halted():
+        if events.halted():
             halted.set()
 
 
-def train_worker(course: Course, board: Board) -> None:
-    device = claim_device(course.plan, course.requirements)
+def train_worker(loop_config: TrainLoopConfig, events: EventQueue) -> None:
+    device = claim_device(loop_config.plan, loop_config.requirements)
     reuse_freed_memory()
-    parameters = sum(map(math.prod, weight_shapes(course.recipe.card, "").values()))
-    precision = common_precision(TYPES.get(course.plan.precision) or quickest_type(parameters, device), device)
-    learner = Learner(course.recipe, device, precision, course.plan.workers, course.compiled, board.notify)
-    learner.at_once = course.micro_batch or learner.examples_that_fit(free_bytes(device, course.plan))
-    if course.start:
-        files = course.checkpoints.read(course.start)
+    parameters = sum(map(math.prod, weight_shapes(loop_config.hyperparameters.card, "").values()))
+    precision = common_precision(TYPES.get(loop_config.plan.precision) or quickest_type(parameters, device), device)
+    learner = Learner(
+        loop_config.hyperparameters, device, precision, loop_config.plan.workers, loop_config.compiled, events.notify
+    )
+    learner.micro_batch_size = loop_config.micro_batch or learner.examples_that_fit(
+        free_bytes(device, loop_config.plan)
+    )
+    if loop_config.start:
+        files = loop_config.checkpoints.read(loop_config.start)
         learner.resume(read_tensors(files[STATE], STATE), read_tensors(files[WEIGHTS], WEIGHTS))
-    elif course.init:
-        learner.begin_with(ray.get(course.init))
+    elif loop_config.init:
+        learner.begin_with(ray.get(loop_config.init))
     halted, leaving = threading.Event(), threading.Event()
-    threading.Thread(target=_listen, args=(board, halted, leaving), daemon=True).start()
+    threading.Thread(target=_listen, args=(events, halted, leaving), daemon=True).start()
     try:
-        _train(course, board, learner, device, halted)
+        _train(loop_config, events, learner, device, halted)
     finally:
         leaving.set()
 
 
-def _train(course: Course, board: Board, learner: Learner, device: torch.device, halted: threading.Event) -> None:
-    recipe, workers, rank = course.recipe, course.plan.workers, dist.get_rank()
-    previews = Previews(lambda step, png: board.post(Previewed(step, png), wait=True))
-    saver = Saver(course.checkpoints, course.lease, lambda step: board.post(Saved(step), wait=True))
-    validated, patience = course.start, max(LEAST_STEPS_UNVALIDATED, recipe.steps // VALIDATIONS)
-    interval = min(MAX_STEPS_UNCHECKED, max(1, recipe.steps // 20))
-    losses, loss, waited, reported = torch.zeros(2, device=device), 0.0, 0.0, course.start
+def _train(
+    loop_config: TrainLoopConfig, events: EventQueue, learner: Learner, device: torch.device, halted: threading.Event
+) -> None:
+    hyperparameters, workers, rank = loop_config.hyperparameters, loop_config.plan.workers, dist.get_rank()
+    previews = Previews(lambda step, png: events.put(Previewed(step, png), wait=True))
+    saver = Saver(loop_config.checkpoints, loop_config.lease, lambda step: events.put(Saved(step), wait=True))
+    validated, patience = loop_config.start, max(LEAST_STEPS_UNVALIDATED, hyperparameters.steps // VALIDATIONS)
+    interval = min(MAX_STEPS_UNCHECKED, max(1, hyperparameters.steps // 20))
+    losses, loss, waited, reported = torch.zeros(2, device=device), 0.0, 0.0, loop_config.start
     divergence = DivergenceCheck()
     since = saved = asked = time.perf_counter()
 
-    for batch, wait in _batches(course):
-        if batch.step == course.start + 1:
-            board.post(Working())
+    for batch, wait in _batches(loop_config):
+        if batch.step == loop_config.start + 1:
+            events.put(Working())
         losses += torch.stack([learner.step(batch), learner.untrained_loss])
         waited += wait
-        step, last = batch.step, batch.step == recipe.steps
-        due = last or (course.every_steps is not None and step % course.every_steps == 0)
+        step, last = batch.step, batch.step == hyperparameters.steps
+        due = last or (loop_config.every_steps is not None and step % loop_config.every_steps == 0)
         # On a CPU, reading costs nothing, and 20 steps may take longer than SIGTERM allows.
-        if course.plan.gpu and step % interval and not due:
+        if loop_config.plan.gpu and step % interval and not due:
             continue
         # Only these steps read from the device. All ranks get the same sums, so they stop and save together.
         now = time.perf_counter()
-        late = course.every_seconds is not None and now - saved >= course.every_seconds
+        late = loop_config.every_seconds is not None and now - saved >= loop_config.every_seconds
         own = [waited, late, halted.is_set(), now - asked >= PREEMPTION_CHECK_SECONDS]
         sums = torch.cat([losses, torch.tensor(own, device=device)])
         dist.all_reduce(sums)
@@ -161,31 +167,31 @@ def _train(course: Course, board: Board, learner: Learner, device: torch.device,
         if fault:
             saver.finish()
             dist.barrier()
-            raise Stopped(_diverged(course, fault, step))
+            raise Stopped(_diverged(loop_config, fault, step))
         saver.check()
         if not reporting:
             continue
         steps, seconds = step - reported, time.perf_counter() - since
         metrics = {
             "loss": loss / steps,
-            "images_per_second": steps * recipe.batch_size / seconds,
+            "images_per_second": steps * hyperparameters.batch_size / seconds,
             "data_wait_share": min(1.0, total_wait / workers / seconds),
-            "learning_rate": recipe.rate(step),
+            "learning_rate": hyperparameters.rate(step),
             **({"weight_drift": drift} if workers > 1 else {}),
         }
         if last:
-            _witness(board, learner, batch)
+            _post_checksum(events, learner, batch)
         if rank == 0:
-            provenance = {**recipe.card.provenance, "step": step}
-            prior = learner.prior(recipe.card.model_copy(update={"provenance": provenance}))
-            if course.validation and not any_halted and (saving or step - validated >= patience):
-                metrics["validation_error"], validated = course.validation.error(prior, device), step
-            board.post(Measured(step, metrics))
+            provenance = {**hyperparameters.card.provenance, "step": step}
+            prior = learner.prior(hyperparameters.card.model_copy(update={"provenance": provenance}))
+            if loop_config.validation and not any_halted and (saving or step - validated >= patience):
+                metrics["validation_error"], validated = loop_config.validation.error(prior, device), step
+            events.put(Measured(step, metrics))
             if saving:
                 saver.start(step, prior, learner.state())
             if last or any_halted:
                 saver.finish()
-            if saving and course.previews and not any_halted:
+            if saving and loop_config.previews and not any_halted:
                 previews.start(step, prior, last)
         if any_halted:
             # No rank leaves before the checkpoint is whole: its node would go, and Ray Train would end the others.
@@ -202,16 +208,16 @@ def _synchronise(learner: Learner) -> float:
     return drift.item()
 
 
-def _witness(board: Board, learner: Learner, batch: Batch) -> None:
+def _post_checksum(events: EventQueue, learner: Learner, batch: Batch) -> None:
     seen = (batch.images, learner.noise(batch)[1].cpu().numpy())
     images, noise = (hashlib.sha256(each.tobytes()).hexdigest() for each in seen)
-    board.post(Witness(dist.get_rank(), images, noise, weights_digest(learner.network)), wait=True)
+    events.put(ReplicaChecksum(dist.get_rank(), images, noise, weights_digest(learner.network)), wait=True)
 
 
-def _diverged(course: Course, fault: str, step: int) -> str:
-    kept = course.checkpoints.steps()
+def _diverged(loop_config: TrainLoopConfig, fault: str, step: int) -> str:
+    kept = loop_config.checkpoints.steps()
     stays = f"The checkpoint of step {kept[-1]} stays" if kept else "There is no checkpoint yet"
     return (
         f"{fault} by step {step}, so all workers stopped, and nothing is registered. {stays}. "
-        f"Try a lower learning_rate than {course.recipe.learning_rate:g}."
+        f"Try a lower learning_rate than {loop_config.hyperparameters.learning_rate:g}."
     )

@@ -6,16 +6,16 @@ import torch
 from pipeline.diffusion.denoiser import to_model_range
 from pipeline.inverse.spectrum import measure_spectrum
 from pipeline.networks.prior import DataStatistics
-from pipeline.training.feed import Feed
+from pipeline.training.dataset import TrainDataset
 
 EXAMPLES = 2048
 MIN_STD = 0.05
 """Keeps the network's input finite on flat images."""
 
 
-def measure_statistics(feed: Feed) -> DataStatistics:
+def measure_statistics(dataset: TrainDataset) -> DataStatistics:
     """From the run's first examples, which are a random sample."""
-    pixels, _ = feed.examples(np.arange(max(1, min(EXAMPLES, feed.block_examples // 4))))
+    pixels, _ = dataset.examples(np.arange(max(1, min(EXAMPLES, dataset.block_examples // 4))))
     x = to_model_range(torch.from_numpy(pixels) / 255)
     return DataStatistics(
         mean=float(x.mean()), std=max(MIN_STD, float(x.std(correction=0))), spectrum=measure_spectrum(x)

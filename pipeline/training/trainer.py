@@ -13,16 +13,16 @@ from ray.train import DataConfig, FailureConfig, RunConfig, ScalingConfig, Worke
 from ray.train.torch import TorchTrainer
 
 from pipeline.errors import Stopped
-from pipeline.runtime.cluster.connect import Cluster, Shrunk
-from pipeline.runtime.cluster.events import Board
+from pipeline.runtime.cluster.connect import Cluster, ClusterShrank
+from pipeline.runtime.cluster.events import EventQueue
 from pipeline.runtime.cluster.resources import Plan
-from pipeline.runtime.cluster.supervisor import conducted, own_error, whole_message
-from pipeline.runtime.console import Meter, say
+from pipeline.runtime.cluster.supervisor import own_error, supervised, whole_message
+from pipeline.runtime.console import ProgressBar, log
 from pipeline.runtime.signals import postponed_interrupt
 from pipeline.training.backend import CheckedGpuConfig
-from pipeline.training.feed import BLOCK_BYTES, Feed
-from pipeline.training.loop import Course, Measured, Previewed, Saved, Witness, Working, train_worker
-from pipeline.training.recorder import Recorder
+from pipeline.training.dataset import BLOCK_BYTES, TrainDataset
+from pipeline.training.logger import AsyncLogger
+from pipeline.training.loop import Measured, Previewed, ReplicaChecksum, Saved, TrainLoopConfig, Working, train_worker
 
 _RAY_FOLDER = "ray"
 BLOCKS_AHEAD = 4
@@ -30,18 +30,20 @@ MAX_TRIES = 4
 """From one and the same checkpoint."""
 
 
-def _run_workers(course: Course, feed: "ray.ObjectRef[Feed]", board: Board) -> Iterator[str]:
+def _run_workers(
+    loop_config: TrainLoopConfig, dataset: "ray.ObjectRef[TrainDataset]", events: EventQueue
+) -> Iterator[str]:
     """Yields why a worker was lost, if one was."""
-    recipe, plan, folder = course.recipe, course.plan, course.checkpoints.folder
+    hyperparameters, plan, folder = loop_config.hyperparameters, loop_config.plan, loop_config.checkpoints.folder
     ahead = ExecutionResources.for_limits(object_store_memory=(BLOCKS_AHEAD * plan.workers + plan.cores) * BLOCK_BYTES)
-    steps = range(course.start + 1, recipe.steps + 1)
+    steps = range(loop_config.start + 1, hyperparameters.steps + 1)
     trainer = TorchTrainer(
-        partial(train_worker, course, board),
+        partial(train_worker, loop_config, events),
         scaling_config=ScalingConfig(
             num_workers=plan.workers, use_gpu=plan.gpu, resources_per_worker={"CPU": plan.cpus}
         ),
-        torch_config=CheckedGpuConfig(plan=plan, requirements=course.requirements) if plan.gpu else None,
-        datasets={"train": ray.get(feed).dataset(steps, recipe.batch_size, plan.workers, plan.cores)},
+        torch_config=CheckedGpuConfig(plan=plan, requirements=loop_config.requirements) if plan.gpu else None,
+        datasets={"train": ray.get(dataset).blocks(steps, hyperparameters.batch_size, plan.workers, plan.cores)},
         dataset_config=DataConfig(
             execution_options=ExecutionOptions(resource_limits=ahead, preserve_order=True), enable_shard_locality=False
         ),
@@ -67,65 +69,71 @@ class _Watch:
     """What the driver does while one set of workers trains."""
 
     def __init__(
-        self, plan: Plan, cluster: Cluster, recorder: Recorder, meter: Meter, asked: threading.Event, first: int
+        self,
+        plan: Plan,
+        cluster: Cluster,
+        logger: AsyncLogger,
+        progress_bar: ProgressBar,
+        asked: threading.Event,
+        first: int,
     ) -> None:
-        self._plan, self._cluster, self._recorder, self._meter = plan, cluster, recorder, meter
+        self._plan, self._cluster, self._logger, self._meter = plan, cluster, logger, progress_bar
         self._asked, self._first, self._working = asked, first, False
-        self.board = Board()
-        self.witnesses: list[dict[str, Any]] = []
+        self.events = EventQueue()
+        self.checksums: list[dict[str, Any]] = []
 
-    def read_board(self) -> None:
-        for event in self.board.take():
+    def read_events(self) -> None:
+        for event in self.events.drain():
             match event:
                 case Working():
                     self._working = True
                 case Measured(step, metrics):
-                    self._recorder.measured(step, metrics)
+                    self._logger.measured(step, metrics)
                     note = f"loss {metrics['loss']:.4g}, {metrics['images_per_second']:,.0f} images/s"
                     self._meter.update(step - self._first, self._first, note)
                 case Saved():
-                    self._recorder.saved()
+                    self._logger.saved()
                 case Previewed(step, png):
-                    self._recorder.file(f"step-{step:08d}.png", png, "previews")
-                case Witness():
-                    self.witnesses.append(event._asdict())
+                    self._logger.file(f"step-{step:08d}.png", png, "previews")
+                case ReplicaChecksum():
+                    self.checksums.append(event._asdict())
 
     def __call__(self) -> None:
-        self.read_board()
+        self.read_events()
         if self._asked.is_set():
             if not self._working:
                 raise KeyboardInterrupt
-            self.board.halt()
+            self.events.halt()
         self._cluster.check_room(self._plan)
 
 
-def fit(course: Course, feed: Feed, cluster: Cluster, recorder: Recorder) -> None:
+def fit(loop_config: TrainLoopConfig, dataset: TrainDataset, cluster: Cluster, logger: AsyncLogger) -> None:
     """Train to the recipe's last step. SIGTERM or Ctrl-C saves a checkpoint, and then raises KeyboardInterrupt."""
-    first, steps, tries, shared = course.start, course.recipe.steps, 0, ray.put(feed)
-    wanted = course.plan
-    with Meter("Training", steps, "steps") as meter, recorder.sending():
-        meter.starting_workers()
+    first, steps, tries, shared = loop_config.start, loop_config.hyperparameters.steps, 0, ray.put(dataset)
+    wanted = loop_config.plan
+    with ProgressBar("Training", steps, "steps") as progress_bar, logger.sending():
+        progress_bar.starting_workers()
         while True:
             causes = []
             with postponed_interrupt() as asked:
-                watch = _Watch(course.plan, cluster, recorder, meter, asked, first)
+                watch = _Watch(loop_config.plan, cluster, logger, progress_bar, asked, first)
                 try:
-                    causes = list(conducted(partial(_run_workers, course, shared, watch.board), watch))
-                except Shrunk:
+                    causes = list(supervised(partial(_run_workers, loop_config, shared, watch.events), watch))
+                except ClusterShrank:
                     pass
                 finally:
-                    watch.read_board()
-            start = course.checkpoints.last_whole(steps)
+                    watch.read_events()
+            start = loop_config.checkpoints.last_whole(steps)
             if asked.is_set():
-                say(f"The checkpoint of step {start:,} is saved." if start else "There is no checkpoint yet.")
+                log(f"The checkpoint of step {start:,} is saved." if start else "There is no checkpoint yet.")
                 raise KeyboardInterrupt
             if start == steps:
                 break
-            tries = (tries if start == course.start else 0) + bool(causes)
+            tries = (tries if start == loop_config.start else 0) + bool(causes)
             if tries == MAX_TRIES:
                 raise Stopped(f"Training failed {tries} times after step {start:,}. The last time:\n{causes[0]}")
-            say(f"A worker was lost, or failed. Going on from step {start:,}.")
-            course = replace(course, start=start, plan=cluster.replan(wanted, lambda: None, course.plan))
-    (course.checkpoints.folder / _RAY_FOLDER).remove()
-    witnesses = sorted(watch.witnesses, key=lambda each: each["rank"])
-    recorder.file("workers.json", json.dumps(witnesses, indent=2).encode())
+            log(f"A worker was lost, or failed. Going on from step {start:,}.")
+            loop_config = replace(loop_config, start=start, plan=cluster.replan(wanted, lambda: None, loop_config.plan))
+    (loop_config.checkpoints.folder / _RAY_FOLDER).remove()
+    checksums = sorted(watch.checksums, key=lambda each: each["rank"])
+    logger.file("workers.json", json.dumps(checksums, indent=2).encode())

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from pipeline.data.datasets.sources import read_pieces
+from pipeline.data.datasets.sources import read_chunks
 from pipeline.evaluation.comparison import denoising_error
 from pipeline.evaluation.denoising import as_trained, denoising_errors
-from pipeline.networks.prior import Card, Prior
-from pipeline.training.catalogue import Catalogue
+from pipeline.networks.prior import Prior, PriorConfig
+from pipeline.training.dataset_index import DatasetIndex
 from pipeline.training.holdout import to_compare
 
 MAX_PIXELS, MAX_IMAGES, LEAST_IMAGES = 2**17, 128, 8
@@ -24,13 +24,13 @@ class Validation(NamedTuple):
     seed: int
 
     @classmethod
-    def of(cls, held_out: Catalogue, card: Card, seed: int) -> "Validation | None":
+    def of(cls, held_out: DatasetIndex, card: PriorConfig, seed: int) -> "Validation | None":
         """Few enough that one round takes about as long as four steps."""
         count = min(MAX_IMAGES, max(LEAST_IMAGES, MAX_PIXELS // math.prod(card.size)))
         chosen, images, digests = to_compare(held_out, count), [], []
-        wanted = {int(piece): set(chosen.row[chosen.piece == piece].tolist()) for piece in np.unique(chosen.piece)}
-        pieces = [chosen.piece_at(piece)._replace(rows=max(rows) + 1) for piece, rows in wanted.items()]
-        for rows, entries in zip(wanted.values(), read_pieces(chosen.root, pieces), strict=True):
+        wanted = {int(chunk): set(chosen.row[chosen.chunk == chunk].tolist()) for chunk in np.unique(chosen.chunk)}
+        chunks = [chosen.chunk_at(chunk)._replace(rows=max(rows) + 1) for chunk, rows in wanted.items()]
+        for rows, entries in zip(wanted.values(), read_chunks(chosen.root, chunks), strict=True):
             for entry in entries:
                 if entry.row in rows:
                     images.append(as_trained(entry.content, card).copy())

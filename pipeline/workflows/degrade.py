@@ -10,17 +10,17 @@ from pipeline.data.datasets.sources import find_images, paths_are_ids
 from pipeline.data.results.schemas import measurement_schema
 from pipeline.data.results.store import RowStore
 from pipeline.errors import Refused
-from pipeline.evaluation.findings import Findings
+from pipeline.evaluation.findings import ResultStats
 from pipeline.inference.engine.batching import Batching
 from pipeline.inference.engine.pool import run_pool
-from pipeline.inference.engine.worker import Cells
-from pipeline.inference.tasks.degrade import Degrading
+from pipeline.inference.engine.worker import Record
+from pipeline.inference.tasks.degrade import DegradeTask
 from pipeline.inference.tasks.problems import implied_operator
 from pipeline.inverse.noise import AnyNoise, Gaussian
 from pipeline.inverse.operators import AnyOperator, Chain, Operator
 from pipeline.runtime.cluster.resources import Device
-from pipeline.runtime.console import Meter, say
-from pipeline.workflows.common.config import IMAGES, BatchConfig, Place, started
+from pipeline.runtime.console import ProgressBar, log
+from pipeline.workflows.common.config import IMAGES, BatchConfig, PathOrUri, started
 from pipeline.workflows.common.operator_files import KERNEL, digests, read_given
 from pipeline.workflows.common.output_dir import Output
 from pipeline.workflows.common.summary import BatchSummary, headline
@@ -34,12 +34,12 @@ _REMEDIES = {
 
 
 class DegradeConfig(BatchConfig):
-    input: Place = Field(description=IMAGES)
-    output: Place = Field(description="The folder for the measurements' Parquet files.")
+    input: PathOrUri = Field(description=IMAGES)
+    output: PathOrUri = Field(description="The folder for the measurements' Parquet files.")
     operator: AnyOperator | None = Field(None, description="What is measured. By default, the image itself.")
     noise: AnyNoise = Field(Gaussian(sigma=0.05), description="What is added to it.")
-    mask: Place | None = Field(None, description="An image for operator.kind=mask: white where pixels are missing.")
-    kernel: Place | None = Field(None, description=KERNEL)
+    mask: PathOrUri | None = Field(None, description="An image for operator.kind=mask: white where pixels are missing.")
+    kernel: PathOrUri | None = Field(None, description=KERNEL)
     size: int | None = Field(
         None, ge=1, le=4096, description="First resize the short side to this, and crop the centre."
     )
@@ -57,18 +57,20 @@ def degrade(config: DegradeConfig) -> BatchSummary:
         given = {
             key: read_given(key, place) for key, place in (("kernel", config.kernel), ("mask", config.mask)) if place
         }
-        work = Degrading(config.operator or implied_operator(set(given)), config.noise, given, config.size, config.seed)
+        work = DegradeTask(
+            config.operator or implied_operator(set(given)), config.noise, given, config.size, config.seed
+        )
         _check_given(work.operator, set(given))
         plan = config.plan(cluster, most=1 + source.count // BATCH)
         store = RowStore(output.folder, measurement_schema(work.operator.stored().needs()), "source_digest")
         settings = config.model_dump(mode="json", include={"operator", "noise", "size", "seed"})
         output.check(settings | digests(given), store.has_results)
-        cluster.start({"input": source.root / source.pieces[0].name}, {"output": output.folder}, config.plugins)
+        cluster.start({"input": source.root / source.chunks[0].name}, {"output": output.folder}, config.plugins)
         for note in source.notes:
-            say(note)
-        findings = Findings()
+            log(note)
+        findings = ResultStats()
 
-        def keep(rows: Sequence[Cells]) -> None:
+        def keep(rows: Sequence[Record]) -> None:
             for row in rows:
                 if "error" in row:
                     findings.fail(row["id"], row["error"])
@@ -79,20 +81,27 @@ def degrade(config: DegradeConfig) -> BatchSummary:
         with output.claimed(config, cluster, store, tracked=False):
             batching = Batching.of(BATCH, plan, source.count, store.stored)
             readers = [partial(batching.pictures, source.root, share, by_path) for share in source.shares(SHARE)]
-            meter = Meter("Degrading", source.count, "images")
-            tally = run_pool(
-                readers, work, keep, prior=None, cluster=cluster, plan=plan, meter=meter, stored=store.stored
+            progress_bar = ProgressBar("Degrading", source.count, "images")
+            stats = run_pool(
+                readers,
+                work,
+                keep,
+                prior=None,
+                cluster=cluster,
+                plan=plan,
+                progress_bar=progress_bar,
+                stored=store.stored,
             )
-    ok, seconds = tally.new + tally.skipped - findings.failed, time.monotonic() - began
+    ok, seconds = stats.new + stats.skipped - findings.failed, time.monotonic() - began
     return BatchSummary(
         output=str(output.folder),
         ok=ok,
-        skipped=tally.skipped,
+        skipped=stats.skipped,
         failed=findings.failed,
         failures=tuple(sorted(findings.failures)),
         too_many_failed=not config.tolerates(findings.failed, ok + findings.failed),
         seconds=seconds,
-        _text=[headline("Measured", "image", tally, ok, seconds), f"Measurements: {output.folder}"],
+        _text=[headline("Measured", "image", stats, ok, seconds), f"Measurements: {output.folder}"],
     )
 
 

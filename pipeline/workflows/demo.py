@@ -14,9 +14,9 @@ from pipeline.data.storage.location import Location
 from pipeline.errors import Refused
 from pipeline.inverse.noise import Gaussian
 from pipeline.inverse.operators import Blur, Downsample, Identity, RandomMask
-from pipeline.runtime.console import duration, say
-from pipeline.runtime.places import durable
-from pipeline.workflows.common.config import Place, RayConfig, Summary, started
+from pipeline.runtime.console import duration, log
+from pipeline.runtime.places import persistent_path
+from pipeline.workflows.common.config import PathOrUri, RayConfig, Summary, started
 from pipeline.workflows.degrade import DegradeConfig, degrade
 from pipeline.workflows.restore.job import RestoreConfig, restore
 from pipeline.workflows.train.config import TrainConfig
@@ -43,7 +43,7 @@ TASKS = {
 
 
 class DemoConfig(RayConfig):
-    output: Place = Field("scorepipe-demo", description="The folder for the photographs, measurements and results.")
+    output: PathOrUri = Field("scorepipe-demo", description="The folder for the photographs, measurements and results.")
     steps: int = Field(500, ge=1, le=10**6, description="Training steps. More give a better prior.")
 
 
@@ -67,7 +67,7 @@ class DemoSummary(Summary):
 
 def demo(config: DemoConfig) -> DemoSummary:
     """Train a small prior, damage three photographs in four ways, and restore them."""
-    began, folder = time.monotonic(), durable(config.output, "output")
+    began, folder = time.monotonic(), persistent_path(config.output, "output")
     common = config.model_dump(include=set(RayConfig.model_fields))
 
     alone = config.model_dump(include={"seed", "verbose"})
@@ -81,7 +81,7 @@ def demo(config: DemoConfig) -> DemoSummary:
         config.plan(cluster)
         cluster.start({}, {"output": folder}, config.plugins)
         _write_photographs(folder / "photographs")
-        say("1. Train a prior on patches of eight photographs.")
+        log("1. Train a prior on patches of eight photographs.")
         prior = train(
             TrainConfig(
                 input=place("photographs/training"),
@@ -94,13 +94,13 @@ def demo(config: DemoConfig) -> DemoSummary:
                 **common,
             )
         )
-        say("2. Damage three others, in four ways.")
+        log("2. Damage three others, in four ways.")
         for task, (operator, noise) in TASKS.items():
             clean, damaged = place(f"photographs/{task}"), place(f"measurements/{task}")
             degrade(
                 DegradeConfig(input=clean, output=damaged, operator=operator, noise=noise, engine="inline", **alone)
             )
-        say("3. Restore them all, in one job.")
+        log("3. Restore them all, in one job.")
         restored = restore(
             RestoreConfig(input=place("measurements"), output=place("restored"), model=prior.model, **common)
         )

@@ -12,15 +12,15 @@ from pipeline.diagnostics.examination import DRIVER, Examination
 from pipeline.errors import Refused, Stopped
 from pipeline.runtime.cluster.connect import connect, live_nodes
 from pipeline.runtime.cluster.resources import Device
-from pipeline.runtime.console import count, quiet, say, without_secrets
-from pipeline.runtime.places import can_track, durable
+from pipeline.runtime.console import count, log, quiet, without_secrets
+from pipeline.runtime.places import can_track, persistent_path
 from pipeline.runtime.signals import terminable
 from pipeline.runtime.tracking.runs import Tracking
-from pipeline.workflows.common.config import Config, Place, Summary
+from pipeline.workflows.common.config import Config, PathOrUri, Summary
 
 
 class DoctorConfig(Config):
-    storage: tuple[Place, ...] = Field((), description="Folders or URIs that every node must share and write to.")
+    storage: tuple[PathOrUri, ...] = Field((), description="Folders or URIs that every node must share and write to.")
     device: Device = Field("auto", description="auto checks the cluster's GPUs if it has any.")
     gpus: int = Field(
         0, ge=0, le=4096, description="First ask the cluster's autoscaler for so many, and wait for them."
@@ -66,7 +66,7 @@ def doctor(config: DoctorConfig) -> DoctorSummary:
         if config.device == "cuda" and not has_gpus:
             remedy = "Start Ray on nodes with GPUs. If an autoscaler would bring them, set gpus=N."
             checks.append(Check("GPU", "Ray counts no GPU.", remedy, DRIVER))
-        say(f"Checking {count(len(nodes), 'node')}.")
+        log(f"Checking {count(len(nodes), 'node')}.")
         examination = Examination(nodes, has_gpus and config.device != "cpu", config.timeout, cleanup)
         checks += examination.run(storage, config.plugins)
     failures = tuple((f"{check.where}: {check.name}", check.found) for check in checks if check.failed)
@@ -78,7 +78,7 @@ def _places(config: DoctorConfig) -> tuple[list[Location], list[Check]]:
     places, checks = [], []
     for text in config.storage:
         try:
-            places.append(durable(text, "storage"))
+            places.append(persistent_path(text, "storage"))
         except Refused as error:
             found = str(error).replace(text, without_secrets(text))
             checks.append(Check("storage", found, "Give a place that a job may keep its results in.", DRIVER))
@@ -102,7 +102,7 @@ def _check_mlflow() -> Check:
 
 
 def _wait_for_gpus(gpus: int, seconds: float) -> Check:
-    say(f"Waiting for {count(gpus, 'GPU')}.")
+    log(f"Waiting for {count(gpus, 'GPU')}.")
     group = ray.util.placement_group([{"GPU": 1}] * gpus)
     try:
         came = group.wait(seconds)

@@ -7,14 +7,14 @@ from pydantic import Field
 from pipeline.errors import Refused
 from pipeline.networks.prior import CARD, WEIGHTS
 from pipeline.runtime.console import quiet
-from pipeline.runtime.places import durable
+from pipeline.runtime.places import persistent_path
 from pipeline.runtime.tracking import registry
-from pipeline.workflows.common.config import MODEL, Config, Place, Summary
+from pipeline.workflows.common.config import MODEL, Config, PathOrUri, Summary
 
 
 class ExportConfig(Config):
-    model: Place = Field(description=MODEL)
-    output: Place = Field(description=f"The folder for {CARD} and {WEIGHTS}.")
+    model: PathOrUri = Field(description=MODEL)
+    output: PathOrUri = Field(description=f"The folder for {CARD} and {WEIGHTS}.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +30,7 @@ class ExportSummary(Summary):
 def export(config: ExportConfig) -> ExportSummary:
     """Write any prior to a folder, which then works as `model` without MLflow."""
     with quiet(config.verbose):
-        folder = durable(config.output, "output")
+        folder = persistent_path(config.output, "output")
         model = registry.pin(config.model)
         files = model.prior.files()
         there = [name for name in files if (folder / name).exists()]

@@ -8,11 +8,11 @@ from pipeline.errors import Refused
 from pipeline.runtime.console import quiet
 from pipeline.runtime.tracking import registry, versions
 from pipeline.runtime.tracking.runs import Run, Tracking
-from pipeline.workflows.common.config import Config, Place, Summary
+from pipeline.workflows.common.config import Config, PathOrUri, Summary
 
 
 class PromoteConfig(Config):
-    model: Place = Field(description="models:/name/3, models:/name@previous, or a checkpoint: runs:/RUN/step-N.")
+    model: PathOrUri = Field(description="models:/name/3, models:/name@previous, or a checkpoint: runs:/RUN/step-N.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +50,7 @@ def promote(config: PromoteConfig) -> PromoteSummary:
                 number = versions.version_of(Run(client, owner, found.info.artifact_uri), name, last)
             else:
                 name, number, before = owner, int(last), versions.champion_of(client, owner)
-            previous = versions.crown(client, name, number)
+            previous = versions.set_champion(client, name, number)
     return PromoteSummary(
         model=f"models:/{name}/{number}",
         previous=None if previous is None else f"models:/{name}/{previous}",

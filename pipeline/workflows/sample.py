@@ -18,10 +18,10 @@ from pipeline.evaluation.report.gallery import sample_sections
 from pipeline.inference.engine.batching import Batching
 from pipeline.inference.engine.pool import run_pool
 from pipeline.inference.tasks.records import Format, ResultRows
-from pipeline.inference.tasks.sample import Sampling
+from pipeline.inference.tasks.sample import SampleTask
 from pipeline.networks.prior import Prior
-from pipeline.runtime.console import Meter
-from pipeline.workflows.common.config import MODEL, BatchConfig, Place, started
+from pipeline.runtime.console import ProgressBar
+from pipeline.workflows.common.config import MODEL, BatchConfig, PathOrUri, started
 from pipeline.workflows.common.output_dir import Output
 from pipeline.workflows.common.summary import BatchSummary, publish
 
@@ -30,8 +30,8 @@ SHARE = 65_536
 
 
 class SampleConfig(BatchConfig):
-    model: Place = Field(description=MODEL)
-    output: Place = Field(description="The folder for results/, summary.json and report.html.")
+    model: PathOrUri = Field(description=MODEL)
+    output: PathOrUri = Field(description="The folder for results/, summary.json and report.html.")
     count: int = Field(16, ge=1, le=10**8, description="How many images. A later run with more adds the rest.")
     sampler: AnySampler = Field(Ancestral(), description="How noise becomes an image.")
     label: str | None = Field(None, coerce_numbers_to_str=True, description="The class to draw. By default, any.")
@@ -68,18 +68,18 @@ def sample(config: SampleConfig) -> BatchSummary:
             batching, ids = Batching.of(config.batch_size, plan, config.count, store.stored), range(config.count)
             readers = [partial(batching.draws, ids[at : at + SHARE], size[0] * size[1]) for at in ids[::SHARE]]
             rows = ResultRows(model.label, config.format)
-            work = Sampling(
+            work = SampleTask(
                 config.sampler, size, label, index, config.guidance, config.likelihood, config.clip, config.seed, rows
             )
-            meter = Meter("Sampling", config.count, "images")
-            tally = run_pool(
+            progress_bar = ProgressBar("Sampling", config.count, "images")
+            stats = run_pool(
                 readers,
                 work,
                 store.add,
                 prior=model.prior,
                 cluster=cluster,
                 plan=plan,
-                meter=meter,
+                progress_bar=progress_bar,
                 stored=store.stored,
             )
             store.flush()
@@ -93,7 +93,7 @@ def sample(config: SampleConfig) -> BatchSummary:
                 sample_sections(store, findings),
                 model=model.label,
                 plan=plan,
-                tally=tally,
+                stats=stats,
                 began=began,
             )
 

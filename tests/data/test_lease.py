@@ -14,7 +14,7 @@ from pipeline.errors import Refused, Stopped
 @pytest.fixture
 def take(tmp_path, monkeypatch):
     monkeypatch.setattr(module, "PULSE_SECONDS", 0.02)
-    return lambda say=print: leased(Location.parse(str(tmp_path), "output"), "output", say)
+    return lambda log=print: leased(Location.parse(str(tmp_path), "output"), "output", log)
 
 
 def test_a_living_holder_keeps_its_lease_long_past_the_expiry(take, monkeypatch, tmp_path):

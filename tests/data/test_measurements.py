@@ -22,7 +22,7 @@ def find(path, limit=None):
 
 def read(path, limit=None):
     found = find(path, limit)
-    return [row for share in found.shares for piece in share for row in read_measurements(found.layout, piece)]
+    return [row for share in found.shares for chunk in share for row in read_measurements(found.layout, chunk)]
 
 
 def read_one(tmp_path, **columns):

@@ -8,7 +8,7 @@ from itertools import pairwise
 import pytest
 from pyarrow.fs import FileSelector
 
-from pipeline.data.datasets.sources import find_images, read_piece, read_pieces
+from pipeline.data.datasets.sources import find_images, read_chunk, read_chunks
 from pipeline.data.storage import location as storage
 from pipeline.data.storage.lease import leased
 from pipeline.data.storage.location import CONCURRENT_REQUESTS, Location, list_input
@@ -47,7 +47,7 @@ def test_a_key_is_the_one_that_was_typed(typed, key):
     stored = s3("").filesystem.get_file_info(FileSelector("scorepipe/names", recursive=True))
     assert f"scorepipe/names/{key}/a b#é.png" in [each.path for each in stored]
     source = find_images(s3(f"names/{typed}"))
-    assert [entry.id for entries in read_pieces(source.root, source.pieces) for entry in entries] == ["a b#é.png"]
+    assert [entry.id for entries in read_chunks(source.root, source.chunks) for entry in entries] == ["a b#é.png"]
 
 
 @pytest.mark.parametrize("uri", ["s3://scorepipe/what?", "s3://scorepipe/a?.png", "s3://scorepipe#2"])
@@ -71,9 +71,9 @@ def test_files_that_are_fetched_ahead_come_in_order_and_as_they_are_read_alone(m
     list(prefetched(root, lambda name: (root / name).write(files.get(name, b"text")), [*files, "notes.txt"]))
     monkeypatch.setattr("pipeline.data.datasets.sources.MAX_PREFETCHED_BYTES", sorted(map(len, files.values()))[75])
     source = find_images(root)
-    entries = [entry for each in read_pieces(root, source.pieces) for entry in each]
+    entries = [entry for each in read_chunks(root, source.chunks) for entry in each]
     assert [(entry.id, entry.content) for entry in entries] == sorted(files.items())
-    assert entries[:5] == [entry for piece in source.pieces[:5] for entry in read_piece(root, piece)]
+    assert entries[:5] == [entry for chunk in source.chunks[:5] for entry in read_chunk(root, chunk)]
 
 
 def test_requests_overlap_and_only_a_bounded_number_run_ahead():

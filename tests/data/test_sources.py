@@ -4,7 +4,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from pipeline.data.datasets.sources import class_names, find_images, paths_are_ids, read_piece
+from pipeline.data.datasets.sources import class_names, find_images, paths_are_ids, read_chunk
 from pipeline.data.images.codec import decode
 from pipeline.data.storage.location import Location, list_input
 from pipeline.errors import BadRow, Refused
@@ -25,7 +25,7 @@ def files(folder, names, content=IMAGE):
 
 def entries(folder):
     source = find_images(at(folder))
-    return [entry for piece in source.pieces for entry in read_piece(source.root, piece, paths_are_ids(source))]
+    return [entry for chunk in source.chunks for entry in read_chunk(source.root, chunk, paths_are_ids(source))]
 
 
 def test_dot_names_and_markers_are_skipped_but_a_cameras_underscore_is_not(tmp_path):

@@ -11,7 +11,7 @@ from pyarrow.fs import LocalFileSystem, SubTreeFileSystem
 
 import pipeline
 from pipeline.data.datasets import webdataset as tars
-from pipeline.data.datasets.sources import find_images, read_piece
+from pipeline.data.datasets.sources import find_images, read_chunk
 from pipeline.data.images.codec import decode
 from pipeline.data.storage.location import Location
 from pipeline.errors import BadRow, Refused
@@ -43,7 +43,7 @@ def find(path):
 
 
 def entries(source):
-    return [entry[1:] for piece in source.pieces for entry in read_piece(source.root, piece)]
+    return [entry[1:] for chunk in source.chunks for entry in read_chunk(source.root, chunk)]
 
 
 @pytest.mark.parametrize("layout", [tarfile.PAX_FORMAT, tarfile.GNU_FORMAT])
@@ -77,13 +77,13 @@ def test_a_piece_is_bounded_and_reads_without_what_comes_before_it(tmp_path, mon
     monkeypatch.setattr(tars, setting, value)
     file = write_tar(tmp_path / "s.tar", labelled(range(12)))
     source = find(file)
-    assert [piece.rows for piece in source.pieces] == rows
+    assert [chunk.rows for chunk in source.chunks] == rows
     expected = [(f"s.tar/{index:02}.png", IMAGES[index], index % 2) for index in range(12)]
     assert entries(source) == expected
     assert entries(source.first(7)) == expected[:7]
     with file.open("r+b") as stream:
-        stream.write(b"x" * source.pieces[-1].offset)
-    assert entries(replace(source, pieces=source.pieces[-1:])) == expected[-rows[-1] :]
+        stream.write(b"x" * source.chunks[-1].offset)
+    assert entries(replace(source, chunks=source.chunks[-1:])) == expected[-rows[-1] :]
 
 
 def test_shards_are_read_through_any_filesystem_and_equal_keys_in_two_keep_their_own_ids(tmp_path):

@@ -6,7 +6,7 @@ from torch import nn
 
 from pipeline.diffusion.denoiser import level, per_row, score
 from pipeline.diffusion.losses import ScoreMatching, Weighting
-from pipeline.diffusion.prediction import Prediction, skip_and_out
+from pipeline.diffusion.prediction import Prediction, c_skip_c_out
 from pipeline.diffusion.sde import DDPM, EDM, VE, VP
 from tests.diffusion.mixture import Mixture, close, doubles, each_process, normal
 
@@ -17,7 +17,7 @@ each_prediction = pytest.mark.parametrize("prediction", get_args(Prediction))
 
 
 def as_denoised(prediction, noisy, sigma, raw, data_std=STD):
-    skip, out = skip_and_out(prediction, per_row(sigma), data_std)
+    skip, out = c_skip_c_out(prediction, per_row(sigma), data_std)
     return skip * noisy + out * raw
 
 

@@ -15,9 +15,9 @@ IMAGE = np.float32(LEVELS / 255)
 class Page(HTMLParser):
     def __init__(self, report):
         super().__init__()
-        self.elements, self.pieces = [], []
+        self.elements, self.chunks = [], []
         self.feed(render(report))
-        self.text = " ".join(" ".join(self.pieces).split())
+        self.text = " ".join(" ".join(self.chunks).split())
         self.images = [attributes for tag, attributes in self.elements if tag == "img"]
 
     def handle_starttag(self, tag, attributes):
@@ -25,7 +25,7 @@ class Page(HTMLParser):
 
     def handle_data(self, data):
         if self.lasttag not in ("style", "title"):
-            self.pieces.append(data)
+            self.chunks.append(data)
 
     def pixels(self, index):
         return np.asarray(Image.open(io.BytesIO(base64.b64decode(self.images[index]["src"].partition(",")[2]))))

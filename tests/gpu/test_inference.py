@@ -12,9 +12,9 @@ from pipeline.inverse.noise import Gaussian, Grain, Poisson, PoissonGaussian
 from pipeline.inverse.operators import Blur, Downsample, Identity, Mask, Operator
 from pipeline.inverse.solve import solve
 from pipeline.inverse.solvers import DPS, Auto
-from pipeline.networks.acceleration.optimise import tune
+from pipeline.networks.acceleration.optimise import optimise_for_inference
 from pipeline.networks.architectures.adm import ADMArchitecture
-from pipeline.networks.prior import Card, Prior
+from pipeline.networks.prior import Prior, PriorConfig
 from pipeline.settings import members
 from tests.gpu.checks import assert_near, never_waiting
 from tests.inverse.test_operators import batch, each_operator, value_and_gradient
@@ -33,7 +33,7 @@ def photo():
 def adm():
     options = {"scale_shift": True, "resampling": "block", "learned_variance": True, "head_width": 16}
     network = ADMArchitecture(time_features=32, widths=(32, 32), blocks=1, attention=(1,), **options)
-    card = Card(network=network, sde={"kind": "ddpm"}, prediction="noise", channels=3, size=(8, 8))
+    card = PriorConfig(network=network, sde={"kind": "ddpm"}, prediction="noise", channels=3, size=(8, 8))
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         return Prior(card, card.build())
@@ -62,7 +62,7 @@ def test_downsampling_by_any_factor_has_a_deterministic_gradient(cuda, factor, s
 def assert_solved_alike(cuda, make_prior, problem, solver, **options):
     options |= {"seed": 0, "ids": range(len(problem.y))}
     on_cpu = solve(make_prior().place(CPU), problem, solver, **options)
-    on_gpu = solve(tune(make_prior(), cuda, torch.float32), moved(problem, cuda), solver, **options)
+    on_gpu = solve(optimise_for_inference(make_prior(), cuda, torch.float32), moved(problem, cuda), solver, **options)
     assert on_gpu.details == on_cpu.details
     assert_near(on_gpu.x, on_cpu.x, LEVEL)
     if on_cpu.spread is not None:
@@ -101,7 +101,7 @@ def test_each_method_of_auto_and_tiling(cuda, name):
 
 @each_solver
 def test_a_solver_never_waits_between_its_steps(cuda, solver):
-    prior, problem = tune(random_prior(), cuda), moved(measured(Mask(), noise=Poisson(peak=50)), cuda)
+    prior, problem = optimise_for_inference(random_prior(), cuda), moved(measured(Mask(), noise=Poisson(peak=50)), cuda)
     steps = []
 
     def on_progress(share):
@@ -152,6 +152,8 @@ def test_a_tuned_network_and_its_gradient(cuda, make_prior, precision, tolerance
         value = prior(x, torch.tensor([0.1, 2.0], device=device))
         return value.detach().cpu(), torch.autograd.grad(value, x, x.detach().flip(0))[0].cpu()
 
-    for got, expected in zip(run(tune(make_prior(), cuda, precision), cuda), run(make_prior(), CPU), strict=True):
+    for got, expected in zip(
+        run(optimise_for_inference(make_prior(), cuda, precision), cuda), run(make_prior(), CPU), strict=True
+    ):
         assert got.dtype == torch.float32
         assert (got - expected).norm() < tolerance * expected.norm()

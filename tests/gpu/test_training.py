@@ -17,7 +17,7 @@ PRECISIONS = pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16
 @pytest.mark.parametrize("network", [None, PRESETS["patch"]], ids=["unet", "patch"])
 def test_steps_with_the_same_noise_give_the_cpus_losses_and_weights(cuda, network):
     on_gpu, on_cpu = learner(device=cuda, network=network), learner(network=network)
-    on_gpu.generator, on_gpu.at_once = torch.Generator(), 3
+    on_gpu.generator, on_gpu.micro_batch_size = torch.Generator(), 3
     for step in (1, 2, 3):
         torch.testing.assert_close(on_gpu.step(batch(step)).cpu(), on_cpu.step(batch(step)), rtol=1e-3, atol=0)
     # A step moves a weight by up to 0.01, and Adam's follows the sign of even a gradient that is all rounding.

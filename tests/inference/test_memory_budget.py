@@ -1,8 +1,8 @@
 import torch
 from torch import nn
 
-from pipeline.inference.engine.batching import Draw, Picture
-from pipeline.inference.engine.memory_budget import Room
+from pipeline.inference.engine.batching import Draw, EncodedImage
+from pipeline.inference.engine.memory_budget import MemoryBudget
 from pipeline.networks.prior import Prior
 from tests.support import small_prior
 
@@ -21,8 +21,8 @@ class Wide(nn.Module):
 
 
 def test_a_batch_is_what_half_the_free_memory_holds():
-    room = Room(Prior(small_prior().card, Wide()), CPU, free_bytes=int(2 * 10.5 * 256 * 4 * 203))
-    assert room.rows([Draw(0, 256)] * 64) == room.rows([Picture("a", bytes(10**6), "")] * 64) == 10
+    room = MemoryBudget(Prior(small_prior().card, Wide()), CPU, free_bytes=int(2 * 10.5 * 256 * 4 * 203))
+    assert room.rows([Draw(0, 256)] * 64) == room.rows([EncodedImage("a", bytes(10**6), "")] * 64) == 10
     assert (room.rows([Draw(0, 256)] * 3), room.rows([Draw(0, 10**6)] * 3)) == (3, 1)
     room.ran_out([Draw(0, 256)] * 10)
     assert (room.rows([Draw(0, 256)] * 64), room.rows([Draw(0, 128)] * 64)) == (5, 10)

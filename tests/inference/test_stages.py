@@ -4,9 +4,9 @@ import torch
 from skimage.restoration import inpaint_biharmonic
 
 import pipeline
-from pipeline.inference.engine.worker import Bench
+from pipeline.inference.engine.worker import WorkerContext
 from pipeline.inference.tasks import stages
-from pipeline.inference.tasks.restore_image import Mending
+from pipeline.inference.tasks.restore_image import ImageRestorer
 from pipeline.inverse.noise import Gaussian
 from pipeline.inverse.operators import Operator
 from pipeline.inverse.solvers import Auto
@@ -16,9 +16,11 @@ CLEAN = photograph(96, 160)
 
 
 def mended(levels, observed=None, strength=1):
-    bench = Bench(pipeline.load_prior("builtin:photo"), torch.device("cpu"), lambda share: None)
-    mending = Mending(Auto(), None, None, {}, strength, 1, None, 0)
-    return 255 * mending("a", (levels / np.float32(255)).transpose(2, 0, 1), observed, bench).pixels.transpose(1, 2, 0)
+    context = WorkerContext(pipeline.load_prior("builtin:photo"), torch.device("cpu"), lambda share: None)
+    restorer = ImageRestorer(Auto(), None, None, {}, strength, 1, None, 0)
+    return 255 * restorer("a", (levels / np.float32(255)).transpose(2, 0, 1), observed, context).pixels.transpose(
+        1, 2, 0
+    )
 
 
 def test_more_strength_removes_more_and_none_leaves_the_picture():
@@ -28,10 +30,11 @@ def test_more_strength_removes_more_and_none_leaves_the_picture():
 
 
 def test_draws_stay_near_a_picture_with_little_noise_and_equal_one_with_none():
-    bench = Bench(pipeline.load_prior("builtin:photo"), torch.device("cpu"), lambda share: None)
+    context = WorkerContext(pipeline.load_prior("builtin:photo"), torch.device("cpu"), lambda share: None)
     clean = (CLEAN[:32, :32] / np.float32(255)).transpose(2, 0, 1)
     none, little = (
-        Mending(Auto(), None, Gaussian(sigma=sigma), {}, 1, 2, None, 0)("a", clean, None, bench) for sigma in (0, 0.004)
+        ImageRestorer(Auto(), None, Gaussian(sigma=sigma), {}, 1, 2, None, 0)("a", clean, None, context)
+        for sigma in (0, 0.004)
     )
     np.testing.assert_array_equal(none.pixels, clean)
     assert not none.spread.any()
@@ -59,7 +62,7 @@ def test_an_image_that_is_mostly_holes_comes_out_better_than_by_biharmonic_inpai
 def test_a_chain_keeps_its_order_and_a_mask_that_it_does_not_name_comes_last(given, used):
     members = [{"kind": kind, **({"sigma": 1} if kind == "blur" else {})} for kind in given.split()]
     chain = Operator.parse({"kind": "chain", "operators": members})
-    bench = Bench(pipeline.load_prior("builtin:photo"), torch.device("cpu"), lambda share: None)
-    restore = Mending(Auto(steps=1), chain, Gaussian(sigma=0.05), {}, 1, 1, None, 0)
-    details = restore("a", np.full((3, 8, 8), 0.5, np.float32), np.eye(8) == 0, bench).details
+    context = WorkerContext(pipeline.load_prior("builtin:photo"), torch.device("cpu"), lambda share: None)
+    restore = ImageRestorer(Auto(steps=1), chain, Gaussian(sigma=0.05), {}, 1, 1, None, 0)
+    details = restore("a", np.full((3, 8, 8), 0.5, np.float32), np.eye(8) == 0, context).details
     assert [each["kind"] for each in details["operator"]["operators"]] == used.split()

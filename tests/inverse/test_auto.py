@@ -14,8 +14,8 @@ from pipeline.inverse.operators.blur import passed_power
 from pipeline.inverse.problem import Problem
 from pipeline.inverse.solvers import Auto
 from pipeline.inverse.solvers.auto.jacobian import mean_given
-from pipeline.inverse.solvers.conditioning import condition
-from pipeline.inverse.solvers.nonlinear import descend, linear_part
+from pipeline.inverse.solvers.conditioning import gaussian_posterior_mean
+from pipeline.inverse.solvers.nonlinear import fista, linear_part
 from pipeline.inverse.spectrum import dct, idct, natural_spectrum, power_like
 from tests.diffusion.mixture import seeded
 
@@ -95,14 +95,16 @@ def belief(sigma):
 def test_conditioning_equals_the_dense_formula(operator, noise, sigma):
     problem, (mean, covariance) = small_problem(operator, Gaussian(sigma=noise)), belief(sigma)
     expected = dense_posterior(problem, (mean + 1) / 2, covariance, max(noise, 0.001) ** 2)
-    torch.testing.assert_close((condition(problem, mean, covariance) + 1) / 2, expected, atol=1e-3, rtol=0)
+    torch.testing.assert_close(
+        (gaussian_posterior_mean(problem, mean, covariance) + 1) / 2, expected, atol=1e-3, rtol=0
+    )
 
 
 def test_draws_around_a_blurs_conditioned_mean_have_the_posteriors_covariance():
     problem, (mean, covariance) = small_problem(Blur(sigma=1.0), NOISE), belief(0.5)
     matrix = problem.predict(torch.eye(90, dtype=torch.float64).reshape(90, *SHAPE)).flatten(1).T / 2
     precision = BASIS @ (1 / covariance.flatten()).diag() @ BASIS.T + matrix.T @ matrix / NOISE.sigma**2
-    draws = condition(problem.rows([0] * 4000), mean.expand(4000, -1, -1, -1), covariance, seeded())
+    draws = gaussian_posterior_mean(problem.rows([0] * 4000), mean.expand(4000, -1, -1, -1), covariance, seeded())
     white = draws.flatten(1) @ torch.linalg.cholesky(precision)
     torch.testing.assert_close(white.T.cov(), torch.eye(90, dtype=torch.float64), atol=0.1, rtol=0)
 
@@ -122,7 +124,9 @@ def test_a_known_operator_is_solved_in_far_fewer_iterations_than_the_same_unreco
     predict, covariance = Problem.predict, power_like(SPECTRUM, x).clamp_max(0.25)
     monkeypatch.setattr(Problem, "predict", lambda self, x: calls.append(self.operator.kind) or predict(self, x))
     quick, slow = (
-        condition(Problem(operator(x, tensors), each, Gaussian(sigma=0.01), tensors, (3, 48, 48)), 0 * x, covariance)
+        gaussian_posterior_mean(
+            Problem(operator(x, tensors), each, Gaussian(sigma=0.01), tensors, (3, 48, 48)), 0 * x, covariance
+        )
         for each in (operator, Chain(operators=(operator, Identity())))
     )
     torch.testing.assert_close(quick, slow, atol=4e-3, rtol=0)
@@ -133,13 +137,15 @@ def test_noise_alone_is_conditioned_on_in_one_iteration(monkeypatch):
     monkeypatch.setattr("pipeline.inverse.solvers.conditioning._ITERATIONS", 1)
     problem, (mean, covariance) = small_problem(Identity(), NOISE), belief(0.5)
     expected = dense_posterior(problem, (mean + 1) / 2, covariance, 0.05**2)
-    torch.testing.assert_close((condition(problem, mean, covariance) + 1) / 2, expected)
+    torch.testing.assert_close((gaussian_posterior_mean(problem, mean, covariance) + 1) / 2, expected)
 
 
 def test_shot_noise_has_the_variance_of_each_predicted_count():
     problem, (mean, covariance) = small_problem(Identity(), PoissonGaussian(peak=30, sigma=0.02)), belief(0.5)
     expected = dense_posterior(problem, (mean + 1) / 2, covariance, (mean + 1) / 2 / 30 + 0.02**2)
-    torch.testing.assert_close((condition(problem, mean, covariance) + 1) / 2, expected, atol=1e-3, rtol=0)
+    torch.testing.assert_close(
+        (gaussian_posterior_mean(problem, mean, covariance) + 1) / 2, expected, atol=1e-3, rtol=0
+    )
 
 
 @pytest.mark.parametrize("operator", LINEAR, ids=lambda operator: operator.kind)
@@ -172,7 +178,7 @@ def test_one_level_gives_the_mean_of_the_image_given_its_noisy_copy_and_y():
 def test_descent_on_a_linear_operator_reaches_the_dense_formula(noise):
     problem, (mean, covariance) = small_problem(Blur(sigma=1.0), NOISE), belief(0.15)
     expected = dense_posterior(problem, (mean + 1) / 2, covariance, 0.05**2)
-    x = descend(problem, mean, covariance, mean, noise)
+    x = fista(problem, mean, covariance, mean, noise)
     torch.testing.assert_close((x + 1) / 2, expected, atol=1e-3, rtol=0)
 
 
@@ -282,9 +288,9 @@ def test_it_beats_plain_spectral_conditioning_and_sharpening_costs_little(operat
     truth = truth.repeat(4, 1, 1, 1)
     problem, z = measure(truth, Operator.parse(operator), Gaussian(sigma=noise)), seeded(5)
     power = power_like(spectrum, truth)
-    x = condition(problem, problem.blank(), power)
+    x = gaussian_posterior_mean(problem, problem.blank(), power)
     for sigma in torch.linspace(1, 0.03 ** (1 / 7), 8) ** 7:
-        x = condition(problem, denoiser(x + sigma * z(x), sigma[None]), 1 / (1 / power + 1 / sigma**2))
+        x = gaussian_posterior_mean(problem, denoiser(x + sigma * z(x), sigma[None]), 1 / (1 / power + 1 / sigma**2))
     calm, sharp = (
         Auto(sharpen=each).restore(denoiser, VP(), problem, seeded(), spectrum=spectrum) for each in (False, True)
     )
@@ -311,7 +317,7 @@ def test_the_jacobian_mends_a_covariance_that_is_too_wide():
     noisy = 0.3 * seeded()(POWER[None])
     mean = stationary(true)(noisy, torch.tensor(sigma))
     expected = dense_posterior(problem, (mean + 1) / 2, 1 / (1 / true + 1 / sigma**2), 0.2**2)
-    plain = (condition(problem, mean, 1 / (1 / (2 * true) + 1 / sigma**2)) + 1) / 2
+    plain = (gaussian_posterior_mean(problem, mean, 1 / (1 / (2 * true) + 1 / sigma**2)) + 1) / 2
     mended = (mean_given(stationary(true), problem, noisy, sigma, 2 * true) + 1) / 2
     assert error(mended, expected) < 0.35 * error(plain, expected)
 

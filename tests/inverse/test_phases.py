@@ -11,7 +11,7 @@ from pipeline.diffusion.sde import VP
 from pipeline.inverse.noise import Gaussian
 from pipeline.inverse.operators import FourierMagnitude
 from pipeline.inverse.solvers import Auto
-from pipeline.inverse.solvers.auto.raar import reflected
+from pipeline.inverse.solvers.auto.raar import raar
 from pipeline.inverse.spectrum import power_like
 from tests.diffusion.mixture import seeded
 from tests.inverse.test_auto import SPECTRUM, measure, scenes, stationary
@@ -32,13 +32,13 @@ def errors(x, truth):
 def test_reflections_find_a_grey_image_from_its_modulus(width, oversampling):
     truth = scenes()[2][:, :1, :, :width].expand(-1, 3, -1, -1)
     problem = measure(truth, FourierMagnitude(oversampling=oversampling), Gaussian(sigma=0))
-    assert errors(reflected(problem, seeded()), truth).max() < 0.3 * truth.std()
+    assert errors(raar(problem, seeded()), truth).max() < 0.3 * truth.std()
 
 
 def test_the_last_digits_of_the_arithmetic_change_nothing():
     problem = measure(scenes()[2].double(), FourierMagnitude(), Gaussian(sigma=0.05))
     nudged = replace(problem, y=problem.y * (1 + 1e-14 * seeded(1)(problem.y)))
-    torch.testing.assert_close(reflected(nudged, seeded()), reflected(problem, seeded()))
+    torch.testing.assert_close(raar(nudged, seeded()), raar(problem, seeded()))
 
 
 @pytest.mark.parametrize("method", ["restore", "draw"])

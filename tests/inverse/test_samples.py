@@ -16,7 +16,7 @@ from pipeline.inverse.operators import Blur, Downsample, Identity, Mask, Operato
 from pipeline.inverse.problem import Problem
 from pipeline.inverse.solve import solve
 from pipeline.inverse.solvers import DPS, Auto
-from pipeline.inverse.solvers.nonlinear import descend
+from pipeline.inverse.solvers.nonlinear import fista
 from pipeline.inverse.spectrum import measure_spectrum, power_like
 from tests.diffusion.mixture import Mixture, gaussian, seeded
 from tests.inverse.test_auto import BASIS, SPECTRUM, measure, small_problem, stationary
@@ -63,7 +63,7 @@ def test_on_a_mixture_the_draws_are_near_the_posterior_and_the_estimates_are_not
 def test_a_perturbed_descent_draws_from_the_conditioned_gaussian():
     # On [0, 1], N(0.5, 0.1²) meets y = 0.6 with noise 0.05.
     problem = Problem(torch.full((1, 1, 64, 64), 0.6), Identity(), NOISE, {}, (1, 64, 64))
-    x = (descend(problem, problem.blank(), torch.tensor(0.2**2), problem.blank(), None, seeded()) + 1) / 2
+    x = (fista(problem, problem.blank(), torch.tensor(0.2**2), problem.blank(), None, seeded()) + 1) / 2
     assert (x.mean().item(), x.std().item()) == pytest.approx((0.58, 500**-0.5), abs=0.002)
 
 

@@ -9,7 +9,7 @@ from pipeline.inverse.operators import Blur, Downsample, Mask, Operator
 from pipeline.inverse.solvers import Auto
 from pipeline.inverse.solvers.auto import sharpening
 from pipeline.inverse.solvers.auto import solver as auto
-from pipeline.inverse.solvers.auto.anneal import visit
+from pipeline.inverse.solvers.auto.anneal import anneal
 from pipeline.inverse.spectrum import dct
 from tests.diffusion.mixture import seeded
 from tests.inverse.test_auto import NOISE, error, measure, scenes
@@ -85,7 +85,7 @@ def test_the_last_low_level_leaves_less_noise_in_an_image_that_y_all_but_gives(m
     truth = scenes()[2]
     problem = measure(truth, Blur(sigma=0.5), Gaussian(sigma=0))
     halved = restored(problem, seeded())
-    monkeypatch.setattr(sharpening, "visit", lambda *arguments, last_share: visit(*arguments))
+    monkeypatch.setattr(sharpening, "anneal", lambda *arguments, last_share: anneal(*arguments))
     assert error(halved, truth) < 0.8 * error(restored(problem, seeded()), truth)
 
 

@@ -18,9 +18,9 @@ from pipeline.inverse.operators import Blur, Downsample, Identity, Mask, Operato
 from pipeline.inverse.problem import Problem
 from pipeline.inverse.solve import solve
 from pipeline.inverse.solvers import DAPS, DPS, AnySolver, Auto, ConditionalSDE, DiffPIR
-from pipeline.inverse.solvers.nonlinear import descend
+from pipeline.inverse.solvers.nonlinear import fista
 from pipeline.networks.architectures.unet import UNetArchitecture
-from pipeline.networks.prior import Card, Prior
+from pipeline.networks.prior import Prior, PriorConfig
 from pipeline.settings import kind_of, members
 from tests.diffusion.mixture import gaussian, seeded
 
@@ -51,7 +51,7 @@ class Powered(Operator):
 
 
 def random_prior(channels=3):
-    card = Card(
+    card = PriorConfig(
         network=UNetArchitecture(widths=(8, 16), blocks=1, attention=(1,)),
         sde=VP(),
         prediction="edm",
@@ -299,4 +299,4 @@ def test_no_step_reads_from_the_device(solver):
 def test_descent_does_not_read_from_the_device():
     problem = moved(measured(SATURATION), "meta")
     x = problem.blank()
-    assert descend(problem, x, x[0], x, torch.randn_like).is_meta
+    assert fista(problem, x, x[0], x, torch.randn_like).is_meta

@@ -44,9 +44,9 @@ NETWORKS = {
 }
 
 
-def peer_network(site, changes):
+def peer_network(session, changes):
     """Only deepinv's ADM module is run: the package itself needs torchvision."""
-    text = Path(site, "deepinv/models/diffunet.py").read_text()
+    text = Path(session, "deepinv/models/diffunet.py").read_text()
     own_imports = {
         "from .utils import get_weights_url, conv_nd, avgpool_nd, load_state_dict_from_url": "",
         "from .base import Denoiser": "",
@@ -63,11 +63,11 @@ def peer_network(site, changes):
 
 
 @torch.no_grad()
-def main(site):
+def main(session):
     torch.manual_seed(0)
     tensors, layouts = {}, {}
     for name, changes in NETWORKS.items():
-        network = peer_network(site, changes)
+        network = peer_network(session, changes)
         shapes = {key: list(value.shape) for key, value in network.state_dict().items()}
         network.load_state_dict(seeded_weights(shapes))
         x = torch.randn((1, 3, 32, 64) if name == "ffhq" else (2, 3, 8, 12))

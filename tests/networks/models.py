@@ -8,7 +8,7 @@ from safetensors import safe_open
 
 from pipeline.diffusion.sde import VP
 from pipeline.networks.architectures.presets import PRESETS
-from pipeline.networks.prior import Card, Prior
+from pipeline.networks.prior import Prior, PriorConfig
 from tests.networks.seeded_weights import seeded_weights
 
 ADM_FIXTURE = Path(__file__).with_name("adm_fixture.safetensors")
@@ -36,7 +36,9 @@ def normal(*shape, seed=0):
 
 def own_prior(preset="tiny", channels=3, classes=()):
     """No layer is left at zero, so every part shows in the output."""
-    card = Card(network=PRESETS[preset], sde=VP(), prediction="edm", channels=channels, size=(8, 8), classes=classes)
+    card = PriorConfig(
+        network=PRESETS[preset], sde=VP(), prediction="edm", channels=channels, size=(8, 8), classes=classes
+    )
     network = card.build()
     network.load_state_dict(seeded_weights({name: value.shape for name, value in network.state_dict().items()}))
     return Prior(card, network)

@@ -3,9 +3,9 @@ import torch
 from torch import nn
 
 from pipeline.networks.acceleration.group_norm import FrozenGroupNorm
-from pipeline.networks.acceleration.optimise import quickest_type, tune
+from pipeline.networks.acceleration.optimise import optimise_for_inference, quickest_type
 from pipeline.networks.architectures.presets import PRESETS
-from pipeline.networks.prior import Card, Prior
+from pipeline.networks.prior import Prior, PriorConfig
 from tests.networks.models import normal
 from tests.support import small_prior
 
@@ -32,7 +32,7 @@ def test_the_group_norms_gradient_is_torchs(groups, shape):
 @pytest.mark.parametrize(("precision", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 0.02)])
 def test_a_tuned_prior_gives_the_same_image_and_gradient(precision, tolerance):
     x, sigma = normal(2, 3, 8, 12), torch.tensor([0.1, 2.0])
-    tuned = tune(small_prior(), CPU, precision)
+    tuned = optimise_for_inference(small_prior(), CPU, precision)
     ours = value_and_slope(tuned, x, sigma)
     for one, expected in zip(ours, value_and_slope(small_prior(), x, sigma), strict=True):
         assert one.dtype == torch.float32
@@ -42,7 +42,7 @@ def test_a_tuned_prior_gives_the_same_image_and_gradient(precision, tolerance):
 @pytest.mark.parametrize("native", [False, True])
 def test_a_cpu_takes_bf16_only_with_its_instructions_and_a_network_that_repays_the_casts(native, monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": native})
-    card = Card(**dict(small_prior().card) | {"network": PRESETS["patch"]})
+    card = PriorConfig(**dict(small_prior().card) | {"network": PRESETS["patch"]})
     assert quickest_type(small_prior().parameter_count(), CPU) == torch.float32
     assert quickest_type(Prior(card, card.build()).parameter_count(), CPU) == (
         torch.bfloat16 if native else torch.float32

@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 from pipeline.networks.acceleration import winograd
-from pipeline.networks.acceleration.optimise import tune
+from pipeline.networks.acceleration.optimise import optimise_for_inference
 from pipeline.networks.architectures.unet import UNetArchitecture
-from pipeline.networks.prior import Card, Prior
+from pipeline.networks.prior import Prior, PriorConfig
 from tests.networks.models import normal
 from tests.networks.test_engine import CPU, value_and_slope
 from tests.support import small_prior
@@ -37,7 +37,9 @@ def test_other_convolutions_are_left_alone(other):
 
 
 def wide_prior():
-    card = Card(**dict(small_prior().card) | {"network": UNetArchitecture(widths=(128,), blocks=1, attention=())})
+    card = PriorConfig(
+        **dict(small_prior().card) | {"network": UNetArchitecture(widths=(128,), blocks=1, attention=())}
+    )
     prior = Prior(card, card.build())
     for weight in prior.parameters():
         weight += 0.02 * normal(*weight.shape)
@@ -51,14 +53,14 @@ def transformed_bytes(prior):
 def test_a_wide_prior_gives_the_same_image_and_gradient_and_a_broken_row_harms_no_other():
     plain, x, sigma = wide_prior(), normal(3, 3, 12, 14), torch.tensor([0.1, 2.0, 1.0])
     x[2, 0, 0, 0] = torch.nan
-    tuned = tune(copy.deepcopy(plain), CPU, torch.float32)
+    tuned = optimise_for_inference(copy.deepcopy(plain), CPU, torch.float32)
     assert tuned.digest() == plain.digest()
     for ours, expected in zip(value_and_slope(tuned, x, sigma), value_and_slope(plain, x, sigma), strict=True):
         assert 0 < (ours - expected)[:2].norm() < 1e-4 * expected[:2].norm()
 
 
 def test_kernels_are_transformed_only_in_fp32_and_within_a_quarter_of_the_free_memory():
-    needed = transformed_bytes(tune(wide_prior(), CPU, torch.float32))
-    assert transformed_bytes(tune(wide_prior(), CPU, torch.float32, 4 * needed)) == needed > 0
-    assert transformed_bytes(tune(wide_prior(), CPU, torch.float32, 4 * needed - 1)) == 0
-    assert transformed_bytes(tune(wide_prior(), CPU, torch.bfloat16)) == 0
+    needed = transformed_bytes(optimise_for_inference(wide_prior(), CPU, torch.float32))
+    assert transformed_bytes(optimise_for_inference(wide_prior(), CPU, torch.float32, 4 * needed)) == needed > 0
+    assert transformed_bytes(optimise_for_inference(wide_prior(), CPU, torch.float32, 4 * needed - 1)) == 0
+    assert transformed_bytes(optimise_for_inference(wide_prior(), CPU, torch.bfloat16)) == 0

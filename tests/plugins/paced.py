@@ -3,15 +3,15 @@
 import time
 from pathlib import Path
 
-from pipeline.inference.tasks.restore_rows import Restoring
+from pipeline.inference.tasks.restore_rows import RestoreRowsTask
 
-_restore = Restoring.__call__
+_restore = RestoreRowsTask.__call__
 
 
-def _paced(self, rows, bench):
+def _paced(self, rows, context):
     if (Path.home() / "slow").exists():
         time.sleep(1)
-    return _restore(self, rows, bench)
+    return _restore(self, rows, context)
 
 
-Restoring.__call__ = _paced
+RestoreRowsTask.__call__ = _paced

@@ -7,7 +7,7 @@ import ray
 
 from pipeline.errors import Stopped
 from pipeline.runtime.cluster.datasets import Pool, stream_values
-from pipeline.runtime.cluster.events import Board
+from pipeline.runtime.cluster.events import EventQueue
 from pipeline.runtime.cluster.resources import Plan
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -15,12 +15,12 @@ pytestmark = pytest.mark.usefixtures("cluster")
 
 def test_a_reader_that_keeps_ending_its_process_stops_the_job():
     with pytest.raises(Stopped, match="ended its process 3 times"):
-        list(stream_values([lambda: os._exit(1)], 1, Board()))
+        list(stream_values([lambda: os._exit(1)], 1, EventQueue()))
 
 
 def test_a_pool_that_is_left_early_gives_its_cores_back():
     pool = Pool(Plan(2, 1, False, "auto"), ray.put(lambda: time.sleep))
-    with closing(stream_values([lambda: [0, 1000, 1000]], 1, Board(), pool)) as values:
+    with closing(stream_values([lambda: [0, 1000, 1000]], 1, EventQueue(), pool)) as values:
         next(values)
     assert ray.get(ray.remote(num_cpus=2)(lambda: "free").remote(), timeout=60) == "free"
 
@@ -30,4 +30,4 @@ def test_a_worker_that_cannot_start_stops_the_job_with_its_whole_error():
         raise RuntimeError("CUDA error: out of memory\nThe cause is on the second line.")
 
     with pytest.raises(Stopped, match=r"RuntimeError: CUDA error: out of memory\nThe cause is on the second line\."):
-        list(stream_values([lambda: [0]], 1, Board(), Pool(Plan(1, 1, False, "auto"), ray.put(start))))
+        list(stream_values([lambda: [0]], 1, EventQueue(), Pool(Plan(1, 1, False, "auto"), ray.put(start))))

@@ -65,9 +65,9 @@ def test_private_parts_of_ray_are_used_in_one_module_and_only_the_tested_minor_v
 
 def test_progress_is_plain_lines_with_the_time_left_when_not_on_a_terminal(capsys, monkeypatch):
     monkeypatch.setattr(console, "LINE_SECONDS", -1)
-    with console.Meter("Restoring", 100, "images") as meter:
-        meter.update(10, skipped=20)
-        meter.update(30, skipped=20)
+    with console.ProgressBar("Restoring", 100, "images") as progress_bar:
+        progress_bar.update(10, skipped=20)
+        progress_bar.update(30, skipped=20)
     last = capsys.readouterr().err.splitlines()[-1]
     assert last.startswith("Restoring: 50%, 50 of 100 images, ")
     assert last.endswith(" left")
@@ -80,14 +80,14 @@ def test_progress_is_a_bar_on_a_terminal(monkeypatch):
 
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr(sys, "stderr", Terminal())
-    with console.Meter("Restoring", 100, "images") as meter:
-        meter.update(50)
+    with console.ProgressBar("Restoring", 100, "images") as progress_bar:
+        progress_bar.update(50)
     assert "50 of 100 images" in sys.stderr.getvalue()
     assert "\x1b[" in sys.stderr.getvalue()
 
 
 def test_users_text_cannot_steer_the_terminal(capsys):
-    console.say("a\x1b[2Jb")
+    console.log("a\x1b[2Jb")
     assert capsys.readouterr().err == "a?[2Jb\n"
 
 
@@ -104,5 +104,5 @@ def test_users_text_cannot_steer_the_terminal(capsys):
 )
 def test_credentials_and_nothing_else_are_taken_out_of_uris_and_messages(uri, shown, capsys):
     assert without_secrets(uri) == shown
-    console.say(f"403 for url: {uri.partition('?')[0]} (me@example)")
+    console.log(f"403 for url: {uri.partition('?')[0]} (me@example)")
     assert capsys.readouterr().err == f"403 for url: {shown} (me@example)\n"

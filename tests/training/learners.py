@@ -5,9 +5,9 @@ import torch
 
 from pipeline.diffusion.sde import VP
 from pipeline.networks.architectures.unet import UNetArchitecture
-from pipeline.networks.prior import Card
+from pipeline.networks.prior import PriorConfig
 from pipeline.training.batch import Batch
-from pipeline.training.learner import Learner, Recipe
+from pipeline.training.learner import Hyperparameters, Learner
 from tests.support import crop
 
 IMAGES = np.stack([crop(index, 8, 8) * 255 for index in range(8)]).astype(np.uint8)
@@ -15,9 +15,11 @@ IMAGES = np.stack([crop(index, 8, 8) * 255 for index in range(8)]).astype(np.uin
 
 def learner(sde=None, loss="gamma_squared", prediction="edm", device="cpu", precision=torch.float32, network=None):
     network = network or UNetArchitecture(widths=(8, 16), blocks=1, attention=(1,))
-    card = Card(network=network, sde=sde or VP(), prediction=prediction, channels=3, size=(8, 8), classes=("a", "b"))
+    card = PriorConfig(
+        network=network, sde=sde or VP(), prediction=prediction, channels=3, size=(8, 8), classes=("a", "b")
+    )
     return Learner(
-        Recipe(card, loss, steps=6, batch_size=8, learning_rate=1e-2, seed=0), torch.device(device), precision
+        Hyperparameters(card, loss, steps=6, batch_size=8, learning_rate=1e-2, seed=0), torch.device(device), precision
     )
 
 

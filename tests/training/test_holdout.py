@@ -7,8 +7,8 @@ from PIL import Image
 from pipeline.data.datasets.sources import find_images
 from pipeline.data.storage.location import Location
 from pipeline.training import holdout
-from pipeline.training.catalogue import catalogue
-from pipeline.training.feed import Feed
+from pipeline.training.dataset import TrainDataset
+from pipeline.training.dataset_index import index_dataset
 from tests.support import write_rows
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -23,12 +23,12 @@ def scan(file, values, mode="L", kind="PNG"):
         return content.getvalue()
 
     write_rows(file, [{"image": encoded(value)} for value in values], row_group_size=16)
-    return catalogue(find_images(Location.parse(str(file), "input")), False, cores=1, by_pixels=True)
+    return index_dataset(find_images(Location.parse(str(file), "input")), False, cores=1, by_pixels=True)
 
 
 def fed(images):
     """What three epochs of training would see."""
-    return set(Feed(images, (1, 4, 4), False, 0).examples(np.arange(3 * len(images)))[0][:, 0, 0, 0])
+    return set(TrainDataset(images, (1, 4, 4), False, 0).examples(np.arange(3 * len(images)))[0][:, 0, 0, 0])
 
 
 def test_a_held_out_image_stays_out_as_the_set_grows_is_reordered_copied_and_saved_in_another_format(tmp_path):

@@ -9,8 +9,8 @@ import torch
 from pipeline import load_prior
 from pipeline.diffusion.sde import DDPM, EDM, VE, VP, SubVP
 from pipeline.networks.prior import storable
-from pipeline.training.batch import Batch, slot_range
-from pipeline.training.learner import Learner, Recipe
+from pipeline.training.batch import Batch, rank_range
+from pipeline.training.learner import Hyperparameters, Learner
 from tests.networks.models import NCSNPP, save_diffusers
 from tests.training.learners import batch, learner
 
@@ -61,17 +61,19 @@ def test_times_cover_every_stratum_and_each_step_has_its_own_noise():
 
 
 def test_the_rate_warms_up_holds_and_falls():
-    recipe = Recipe(learner().recipe.card, "edm", steps=1000, batch_size=8, learning_rate=1, seed=0)
-    assert [recipe.rate(step) for step in (1, 50, 500, 751, 1000)] == [0.02, 1, 1, 0.5, 0.002]
+    hyperparameters = Hyperparameters(
+        learner().hyperparameters.card, "edm", steps=1000, batch_size=8, learning_rate=1, seed=0
+    )
+    assert [hyperparameters.rate(step) for step in (1, 50, 500, 751, 1000)] == [0.02, 1, 1, 0.5, 0.002]
 
 
 def test_an_example_has_the_same_noise_however_the_step_is_divided():
     whole = learner()
-    whole.recipe = replace(whole.recipe, batch_size=50)
+    whole.hyperparameters = replace(whole.hyperparameters, batch_size=50)
     images = np.zeros((50, 3, 8, 8), np.uint8)
     expected = whole.noise(Batch(1, 0, images, None))
     whole._workers = 3
-    parts = [whole.noise(Batch(1, slot, images[slot_range(50, slot, 3)], None)) for slot in range(3)]
+    parts = [whole.noise(Batch(1, rank, images[rank_range(50, rank, 3)], None)) for rank in range(3)]
     torch.testing.assert_close([torch.cat(each) for each in zip(*parts, strict=True)], list(expected), atol=0, rtol=0)
     assert len(expected[1].flatten(1).unique(dim=0)) == 50
 
@@ -88,7 +90,7 @@ def test_the_loss_scale_of_fp16_comes_back():
 @pytest.mark.parametrize("at_once", [1, 3])
 def test_passes_of_a_few_examples_add_up_to_the_step_of_all(at_once):
     whole, parts, sizes = learner(), learner(), []
-    parts.at_once = at_once
+    parts.micro_batch_size = at_once
     parts.network.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
     for step in (1, 2, 3):
         torch.testing.assert_close(parts.step(batch(step)), whole.step(batch(step)))
@@ -120,7 +122,8 @@ def test_a_foreign_prior_is_trained_further_and_resumes(tmp_path, frozen_layer):
     save_diffusers(tmp_path, *[diffusers.ScoreSdeVeScheduler()] * frozen_layer, **NCSNPP if frozen_layer else {})
     prior = load_prior(tmp_path)
     first, second = (
-        Learner(Recipe(prior.card, "gamma_squared", 6, 8, 1e-3, 0), torch.device("cpu"), torch.float32) for _ in "ab"
+        Learner(Hyperparameters(prior.card, "gamma_squared", 6, 8, 1e-3, 0), torch.device("cpu"), torch.float32)
+        for _ in "ab"
     )
     first.begin_with(prior.network.state_dict())
     first.step(batch(1))

@@ -11,7 +11,7 @@ from pipeline.training.order import ExampleOrder
 @pytest.fixture(autouse=True)
 def _small_sections(monkeypatch):
     monkeypatch.setattr(order, "SECTION_EXAMPLES", 500)
-    monkeypatch.setattr(order, "LEAST_SECTION_PIECES", 20)
+    monkeypatch.setattr(order, "LEAST_SECTION_CHUNKS", 20)
 
 
 def pieces_of(rows, count=6000):
@@ -21,11 +21,11 @@ def pieces_of(rows, count=6000):
 
 @pytest.mark.parametrize(("rows", "repeats"), [(1, 1), (10, 1), (1, 3), (3000, 1)])
 def test_each_epoch_has_every_example_once_in_a_new_order_however_it_is_looked_up(rows, repeats):
-    piece, pieces = pieces_of(rows)
-    examples, epoch = ExampleOrder(piece, pieces, repeats, 100, 0, sectioned=True), len(piece) * repeats
+    chunk, chunks = pieces_of(rows)
+    examples, epoch = ExampleOrder(chunk, chunks, repeats, 100, 0, sectioned=True), len(chunk) * repeats
     images, corners = examples.at(np.arange(2 * epoch))
     for part in images.reshape(2, -1):
-        assert np.bincount(part).tolist() == [repeats] * len(piece)
+        assert np.bincount(part).tolist() == [repeats] * len(chunk)
     assert np.mean(images[:epoch] == images[epoch:]) < 0.01
     some = np.random.default_rng(1).integers(2 * epoch, size=50)
     np.testing.assert_equal(examples.at(some), (images[some], corners[some]))
@@ -33,10 +33,10 @@ def test_each_epoch_has_every_example_once_in_a_new_order_however_it_is_looked_u
 
 @pytest.mark.parametrize("rows", [1, 10])
 def test_a_block_draws_on_the_whole_dataset_but_reads_few_row_groups(rows):
-    piece, pieces = pieces_of(rows)
-    images, _ = ExampleOrder(piece, pieces, 1, 200, 0, sectioned=True).at(np.arange(1000, 1200))
-    assert set(images * 3 // len(piece)) == {0, 1, 2}
-    assert len(set(piece[images])) <= 200 / rows * 2
+    chunk, chunks = pieces_of(rows)
+    images, _ = ExampleOrder(chunk, chunks, 1, 200, 0, sectioned=True).at(np.arange(1000, 1200))
+    assert set(images * 3 // len(chunk)) == {0, 1, 2}
+    assert len(set(chunk[images])) <= 200 / rows * 2
 
 
 def test_a_lookup_shuffles_as_few_examples_in_a_large_dataset_as_in_a_small_one(monkeypatch):
@@ -55,8 +55,8 @@ def test_a_lookup_shuffles_as_few_examples_in_a_large_dataset_as_in_a_small_one(
     ],
 )
 def test_without_sections_the_order_is_that_of_format_1(rows, repeats, expected):
-    piece, pieces = pieces_of(rows)
-    images, corners = ExampleOrder(piece, pieces, repeats, 100, 7, sectioned=False).at(np.arange(0, 40_000, 5000))
+    chunk, chunks = pieces_of(rows)
+    images, corners = ExampleOrder(chunk, chunks, repeats, 100, 7, sectioned=False).at(np.arange(0, 40_000, 5000))
     assert (images.tolist(), round(float(corners.sum()), 9)) == expected
 
 

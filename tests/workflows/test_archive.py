@@ -14,11 +14,11 @@ from scipy import ndimage
 
 import pipeline
 from pipeline.cli import main
-from pipeline.data.datasets.image_folder import Scan
-from pipeline.data.datasets.sources import find_images, read_piece
+from pipeline.data.datasets.image_folder import ImageFile
+from pipeline.data.datasets.sources import find_images, read_chunk
 from pipeline.data.images.codec import decode
 from pipeline.data.storage.location import Location
-from pipeline.inference.tasks.folder_reader import Originals
+from pipeline.inference.tasks.folder_reader import FolderReader
 from tests.support import noisy_row, photograph, psnr, results, snapshot, with_noise, write_rows
 
 pytestmark = pytest.mark.usefixtures("inline")
@@ -132,7 +132,7 @@ def test_a_copy_says_what_restored_it(restored):
 
 def test_the_results_can_be_trained_on_even_where_they_only_point_at_a_file(restored):
     source = find_images(Location.parse(str(restored[0] / "results"), "input"))
-    entries = {each.id: each.content for piece in source.pieces for each in read_piece(source.root, piece)}
+    entries = {each.id: each.content for chunk in source.chunks for each in read_chunk(source.root, chunk)}
     assert entries["pages.tif"] == (restored[0] / "images/pages.tif.tif").read_bytes()
 
 
@@ -211,12 +211,12 @@ def test_upscaling_with_samples_writes_a_spread_map_beside_the_image(tmp_path):
 
 def test_a_file_that_is_removed_fails_alone_but_storage_that_is_gone_ends_the_job(tmp_path):
     save(tmp_path / "a.png", CLEAN[:4, :4])
-    originals = Originals(Location.parse(str(tmp_path), "input"), None)
+    originals = FolderReader(Location.parse(str(tmp_path), "input"), None)
     with pytest.raises(pipeline.BadRow, match="removed while the job ran"):
-        decode(originals.read(Scan("b.png"))[0])
+        decode(originals.read(ImageFile("b.png"))[0])
     (tmp_path / "a.png").unlink()
     with pytest.raises(FileNotFoundError):
-        originals.read(Scan("b.png"))
+        originals.read(ImageFile("b.png"))
 
 
 def test_a_link_to_a_missing_scan_is_a_failed_row(tmp_path):

@@ -6,7 +6,7 @@ import pytest
 import pipeline
 from pipeline.diffusion.sde import EDM
 from pipeline.networks.architectures.presets import PRESETS
-from pipeline.networks.prior import Card, Prior
+from pipeline.networks.prior import Prior, PriorConfig
 from tests.plugins.bright import Bright
 from tests.support import crop, png, results, write_rows
 
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("inline")
 def gaussian(tmp_path_factory):
     """A new network outputs 0, which makes it the exact denoiser of N(0.5, 0.25²) in each value."""
     folder = tmp_path_factory.mktemp("gaussian")
-    card = Card(network=PRESETS["tiny"], sde=EDM(), prediction="edm", channels=1, size=(8, 8))
+    card = PriorConfig(network=PRESETS["tiny"], sde=EDM(), prediction="edm", channels=1, size=(8, 8))
     Prior(card, card.build()).save(folder)
     return folder
 

@@ -23,7 +23,7 @@ SHOWN_KINDS = 12
 _ADDED_BYTES = len(SPREAD) + max(map(len, SUFFIXES.values()))
 
 
-class Scan(NamedTuple):
+class ImageFile(NamedTuple):
     name: str
     """Its path below the archive."""
     mask: str | None = None
@@ -37,7 +37,7 @@ class Scan(NamedTuple):
 @dataclass(frozen=True)
 class Archive:
     root: Location
-    scans: list[Scan]
+    scans: list[ImageFile]
     ignored: int
     """Files that are no images."""
     masks: Location | None = None
@@ -77,7 +77,7 @@ def find_archive(listing: Listing, masks: Listing | None) -> Archive:
             f"input {root} holds no images and no Parquet. Give a folder of image files, or measurements."
             + (" Its masks do not count." if masks else "")
         )
-    scans, notes = _with_masks(images, masks) if masks else ([Scan(name) for name in images], ())
+    scans, notes = _with_masks(images, masks) if masks else ([ImageFile(name) for name in images], ())
     kinds = {posixpath.splitext(name)[1].lower(): name for name in sorted(set(names) - set(images), reverse=True)}
     if kinds:
         shown = ", ".join(map(printable, sorted(kinds.values())[:SHOWN_KINDS]))
@@ -94,7 +94,7 @@ def _stem(name: str) -> str:
     return name.rpartition(".")[0] if has_image_extension(name) else name
 
 
-def _with_masks(images: Sequence[str], listing: Listing) -> tuple[list[Scan], tuple[str, ...]]:
+def _with_masks(images: Sequence[str], listing: Listing) -> tuple[list[ImageFile], tuple[str, ...]]:
     """The mask of a.jpg is a.jpg, else a.jpg.png or the like, else a.png or the like."""
     found: dict[str, list[str]] = defaultdict(list)
     faults: dict[str, str] = {}
@@ -113,7 +113,7 @@ def _with_masks(images: Sequence[str], listing: Listing) -> tuple[list[Scan], tu
             f"masks {listing.root} holds no mask for any image. That of {printable(images[0])} would be "
             f"{listing.root / printable(_stem(images[0]))}.png."
         )
-    scans = [Scan(name, next(iter(found.get(name, ())), None), faults.get(name)) for name in images]
+    scans = [ImageFile(name, next(iter(found.get(name, ())), None), faults.get(name)) for name in images]
     notes = [f"Masks: {len(found):,} of the {len(images):,} images have one."]
     notes += (
         [f"Masks that belong to no image are left out ({len(left):,}), such as {printable(left[0])}."] if left else []
@@ -145,7 +145,7 @@ def _match(
     return [mask for owners, candidates in groups.values() if not owners for mask in candidates]
 
 
-def _apart(scans: Sequence[Scan]) -> list[Scan]:
+def _apart(scans: Sequence[ImageFile]) -> list[ImageFile]:
     """With a fault for each whose restored file would take the place of another, or of a folder."""
     stems = {restored_stem(scan.id) for scan in scans}
     folders = {stem[:end] for stem in stems for end, letter in enumerate(stem) if letter == "/"}

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.data.datasets.ids import check_ids, plain
-from pipeline.data.datasets.sources import Piece, climbs_out, image_bytes
+from pipeline.data.datasets.sources import Chunk, climbs_out, image_bytes
 from pipeline.data.images.codec import decode
 from pipeline.data.results.schemas import RESULT_COLUMNS, check_version
 from pipeline.data.storage.location import Listing, Location
@@ -88,7 +88,7 @@ class Layout(NamedTuple):
 @dataclass(frozen=True)
 class MeasurementSet:
     layout: Layout
-    shares: list[list[Piece]]
+    shares: list[list[Chunk]]
     """Row groups in order, in lists that are worth a task each."""
     columns: frozenset[str]
     """The known columns that any file has."""
@@ -97,7 +97,7 @@ class MeasurementSet:
 
     @property
     def count(self) -> int:
-        return sum(piece.rows for share in self.shares for piece in share)
+        return sum(chunk.rows for share in self.shares for chunk in share)
 
 
 def _known(tensors: Collection[str]) -> list[str]:
@@ -110,7 +110,7 @@ def find_measurements(listing: Listing, tensors: Collection[str], limit: int | N
     names = Listing(listing.root, list(filter(is_parquet, listing.names))).in_utf8().names
     source, total = listing.root / names[0] if len(names) == 1 else listing.root, 0
     id_columns, carried, columns = {}, [], set()
-    shares: list[list[Piece]] = []
+    shares: list[list[Chunk]] = []
     held = math.inf
     left = math.inf if limit is None else limit
     for name in names:
@@ -130,7 +130,7 @@ def find_measurements(listing: Listing, tensors: Collection[str], limit: int | N
                     shares.append([])
                     held = 0
                 if rows:
-                    shares[-1].append(Piece(name, group, rows=rows, stamp=now))
+                    shares[-1].append(Chunk(name, group, rows=rows, stamp=now))
                 held += max(rows / SHARE_ROWS, group_bytes(metadata) / SHARE_BYTES)
                 left -= rows
     if not shares:
@@ -161,36 +161,36 @@ def look_up(measurements: MeasurementSet, ids: Collection[RowId]) -> dict[RowId,
     """The rows with these ids. Only the row groups that hold one are read."""
     layout = measurements.layout
     found: dict[RowId, Measurement] = {}
-    for piece in (piece for share in measurements.shares for piece in share):
+    for chunk in (chunk for share in measurements.shares for chunk in share):
         if len(found) == len(ids):
             break
-        with open_parquet(layout.root / piece.name) as reader:
-            name = match_columns(layout.root / piece.name, reader.schema_arrow, ["id"])["id"]
-            here = plain(reader.read_row_group(piece.group, [name]).column(0)).cast(layout.id_type).to_pylist()
-        places = {place for place, row_id in enumerate(here[: piece.rows]) if row_id in ids}
+        with open_parquet(layout.root / chunk.name) as reader:
+            name = match_columns(layout.root / chunk.name, reader.schema_arrow, ["id"])["id"]
+            here = plain(reader.read_row_group(chunk.group, [name]).column(0)).cast(layout.id_type).to_pylist()
+        places = {place for place, row_id in enumerate(here[: chunk.rows]) if row_id in ids}
         if places:
-            found |= {row.id: row for row in read_measurements(layout, piece._replace(rows=max(places) + 1), places)}
+            found |= {row.id: row for row in read_measurements(layout, chunk._replace(rows=max(places) + 1), places)}
     return found
 
 
-def read_measurements(layout: Layout, piece: Piece, only: Collection[int] | None = None) -> Iterator[Measurement]:
-    """A piece's rows, or `only` those at these places in it."""
-    file = layout.root / piece.name
-    if piece.stamp not in (None, stamp(file)):
+def read_measurements(layout: Layout, chunk: Chunk, only: Collection[int] | None = None) -> Iterator[Measurement]:
+    """A chunk's rows, or `only` those at these places in it."""
+    file = layout.root / chunk.name
+    if chunk.stamp not in (None, stamp(file)):
         raise Stopped(f"{file} was rewritten during the job. Run it again: what is finished is kept.")
-    left = piece.rows
-    for batch in read_batches(file, piece.group or 0):
+    left = chunk.rows
+    for batch in read_batches(file, chunk.group or 0):
         found = match_columns(file, batch.schema, _known(layout.tensors))
         columns = {name: batch.column(spelling) for name, spelling in found.items()}
         carried = {name: batch.column(name) for name in layout.carried.names if name in batch.schema.names}
         for index in range(min(left, len(batch))):
-            if only is not None and piece.rows - left + index not in only:
+            if only is not None and chunk.rows - left + index not in only:
                 continue
             cells = {name: column[index] for name, column in columns.items() if column[index].is_valid}
             row_id = cells["id"].as_py()
             # Carried cells stay Arrow: through Python, nanoseconds and extension types would be lost.
             own = {name: column.take([index]).cast(layout.carried.field(name).type) for name, column in carried.items()}
-            row = Measurement(str(row_id) if layout.id_type == pa.string() else row_id, piece.name, own)
+            row = Measurement(str(row_id) if layout.id_type == pa.string() else row_id, chunk.name, own)
             try:
                 _fill(row, cells, layout.tensors, file.parent)
             except BadRow as error:

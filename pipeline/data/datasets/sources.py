@@ -26,7 +26,7 @@ MAX_PREFETCHED_BYTES = 2 * 2**20
 _SPLIT = re.compile(r"(?:^|/)(train|test|val|valid|validation)(?:-\d|/|\.parquet|\.tar)", re.IGNORECASE)
 
 
-class Piece(NamedTuple):
+class Chunk(NamedTuple):
     """What is read in one go: an image file, one row group of a Parquet file, or a run of a tar's samples."""
 
     name: str
@@ -43,7 +43,7 @@ class Entry(NamedTuple):
     """One image, still encoded."""
 
     row: int
-    """Within its piece."""
+    """Within its chunk."""
     id: str
     content: bytes
     label: str | int | None
@@ -56,34 +56,34 @@ class Entry(NamedTuple):
 @dataclass(frozen=True)
 class ImageSource:
     root: Location
-    pieces: list[Piece]
+    chunks: list[Chunk]
     notes: list[str]
     """What the user may not expect of this input."""
 
     @property
     def count(self) -> int:
-        return sum(piece.rows for piece in self.pieces)
+        return sum(chunk.rows for chunk in self.chunks)
 
     def first(self, limit: int | None) -> "ImageSource":
         if limit is None:
             return self
-        pieces = []
-        for piece in self.pieces:
+        chunks = []
+        for chunk in self.chunks:
             if limit > 0:
-                pieces.append(piece._replace(rows=min(piece.rows, limit)))
-            limit -= piece.rows
-        return ImageSource(self.root, pieces, self.notes)
+                chunks.append(chunk._replace(rows=min(chunk.rows, limit)))
+            limit -= chunk.rows
+        return ImageSource(self.root, chunks, self.notes)
 
-    def shares(self, images: int) -> list[list[Piece]]:
-        """The pieces in order, in lists of about that many images."""
-        shares: list[list[Piece]] = []
+    def shares(self, images: int) -> list[list[Chunk]]:
+        """The chunks in order, in lists of about that many images."""
+        shares: list[list[Chunk]] = []
         held = images
-        for piece in self.pieces:
+        for chunk in self.chunks:
             if held >= images:
                 shares.append([])
                 held = 0
-            shares[-1].append(piece)
-            held += piece.rows
+            shares[-1].append(chunk)
+            held += chunk.rows
         return shares
 
 
@@ -93,42 +93,42 @@ def find_images(source: Location, without: Location | None = None) -> ImageSourc
     root = listing.root
     tables = [name for name in listing.names if is_parquet(name)]
     groups = dict(zip(tables, prefetched(root, partial(_row_groups, root), tables), strict=True))
-    pieces = [piece for found in groups.values() for piece in found or []]
+    chunks = [chunk for found in groups.values() for chunk in found or []]
     runs, notes = _tar_runs(root, [name for name in listing.names if is_tar(name)])
     # img2dataset writes each shard's captions and addresses to a Parquet file of the same name.
-    shards = {piece.name.rpartition(".")[0] for piece in runs}
+    shards = {chunk.name.rpartition(".")[0] for chunk in runs}
     unused = [name for name, found in groups.items() if found is None and name.rpartition(".")[0] not in shards]
     notes += [f"{name} has no image column, and is left out." for name in unused]
     files = images_among(root, [name for name in listing.names if name not in groups and not is_tar(name)])
-    if (pieces or runs) and files:
-        held = "Parquet" if pieces else "tars"
+    if (chunks or runs) and files:
+        held = "Parquet" if chunks else "tars"
         notes.append(f"The input holds {held}, so its {len(files):,} loose image files are not read by themselves.")
-    pieces = pieces + runs or [Piece(name) for name in files]
+    chunks = chunks + runs or [Chunk(name) for name in files]
     if compressed := [name for name in listing.names if is_compressed_tar(name)]:
-        if not pieces:
+        if not chunks:
             raise Refused(f"{root / compressed[0]} is compressed. {UNPACK}")
         notes.append(f"Compressed tars are left out ({len(compressed):,}), such as {compressed[0]}. {UNPACK}")
-    if not pieces:
+    if not chunks:
         raise Refused(
             f"input {source} holds no images. Give a folder of image files, WebDataset tars, "
             "or Parquet with a column `image` of struct<bytes, path>."
         )
-    splits = sorted({found[1].lower() for piece in pieces if (found := _SPLIT.search(piece.name))})
+    splits = sorted({found[1].lower() for chunk in chunks if (found := _SPLIT.search(chunk.name))})
     if len(splits) > 1:
         notes.append(f"The input holds the splits {' and '.join(splits)}, and all are read. For one: {root}/train*")
-    return ImageSource(root, pieces, notes)
+    return ImageSource(root, chunks, notes)
 
 
-def _tar_runs(root: Location, names: Sequence[str]) -> tuple[list[Piece], list[str]]:
-    """Their pieces, and notes on what is left out."""
+def _tar_runs(root: Location, names: Sequence[str]) -> tuple[list[Chunk], list[str]]:
+    """Their chunks, and notes on what is left out."""
     indices = dict(zip(names, prefetched(root, index_tar, (root / name for name in names)), strict=True))
     notes = [f"{name} holds no images, and is left out." for name, index in indices.items() if not index.runs]
     if others := sum(index.left_out for index in indices.values()):
         notes.append(
             f"A sample has one image, so those that share its name up to the first dot are left out ({others:,})."
         )
-    pieces = [Piece(name, rows=rows, offset=offset) for name, index in indices.items() for offset, rows in index.runs]
-    return pieces, notes
+    chunks = [Chunk(name, rows=rows, offset=offset) for name, index in indices.items() for offset, rows in index.runs]
+    return chunks, notes
 
 
 def images_among(root: Location, names: Sequence[str]) -> list[str]:
@@ -165,17 +165,17 @@ def _columns(file: Location, schema: pa.Schema) -> dict[str, str]:
     return chosen | {key: found[key] for key in ("id", "status") if key in found}
 
 
-def _row_groups(root: Location, name: str) -> list[Piece] | None:
+def _row_groups(root: Location, name: str) -> list[Chunk] | None:
     with open_parquet(root / name) as reader:
         if "image" not in _columns(root / name, reader.schema_arrow):
             return None
         check_row_sizes(root / name, reader)
-        pieces, first_row = [], 0
+        chunks, first_row = [], 0
         for group in range(reader.num_row_groups):
             rows = reader.metadata.row_group(group).num_rows
-            pieces += [Piece(name, group, first_row, rows)] if rows else []
+            chunks += [Chunk(name, group, first_row, rows)] if rows else []
             first_row += rows
-        return pieces
+        return chunks
 
 
 def class_names(file: Location) -> Sequence[str]:
@@ -204,7 +204,7 @@ def paths_are_ids(source: ImageSource) -> bool:
     ids: set[str] = set()
     paths: set[str] = set()
     usable = True
-    for name in sorted({piece.name for piece in source.pieces if piece.group is not None}):
+    for name in sorted({chunk.name for chunk in source.chunks if chunk.group is not None}):
         file = source.root / name
         with open_parquet(file) as reader:
             columns = _columns(file, reader.schema_arrow)
@@ -232,46 +232,46 @@ def _cells(file: Location, column: str) -> Iterator[Any]:
         yield from found.column(0).to_pylist() if found.num_columns else [None]
 
 
-def read_pieces(root: Location, pieces: Sequence[Piece], by_path: bool = False) -> Iterator[Iterable[Entry]]:
-    """The entries of each piece in turn. On an object store, small image files are fetched many at a time."""
+def read_chunks(root: Location, chunks: Sequence[Chunk], by_path: bool = False) -> Iterator[Iterable[Entry]]:
+    """The entries of each chunk in turn. On an object store, small image files are fetched many at a time."""
 
-    def fetch(piece: Piece) -> Iterable[Entry]:
-        if root.scheme and piece.group is None and piece.offset is None:
+    def fetch(chunk: Chunk) -> Iterable[Entry]:
+        if root.scheme and chunk.group is None and chunk.offset is None:
             # A large file takes far longer to decode than to ask for, and many of them would fill the memory.
-            with (root / piece.name).open() as file:
+            with (root / chunk.name).open() as file:
                 if file.size() <= MAX_PREFETCHED_BYTES:
-                    return [_file_entry(piece.name, file.read())]
-        return read_piece(root, piece, by_path)
+                    return [_file_entry(chunk.name, file.read())]
+        return read_chunk(root, chunk, by_path)
 
-    return prefetched(root, fetch, pieces)
+    return prefetched(root, fetch, chunks)
 
 
 def _file_entry(name: str, content: bytes) -> Entry:
     return Entry(0, name, content, posixpath.basename(posixpath.dirname(name)) or None)
 
 
-def read_piece(root: Location, piece: Piece, by_path: bool = False) -> Iterator[Entry]:
+def read_chunk(root: Location, chunk: Chunk, by_path: bool = False) -> Iterator[Entry]:
     """A file's id is its path, and its label its folder. A row's id is its `id`, else its path or FILE#ROW.
 
     A tar's member has the id that it would have as a file, were the tar a folder.
     """
-    file = root / piece.name
-    if piece.offset is not None:
-        for row, (path, content, label) in enumerate(read_samples(file, piece.offset, piece.rows)):
-            yield Entry(row, f"{piece.name}/{path}", content, label)
+    file = root / chunk.name
+    if chunk.offset is not None:
+        for row, (path, content, label) in enumerate(read_samples(file, chunk.offset, chunk.rows)):
+            yield Entry(row, f"{chunk.name}/{path}", content, label)
         return
-    if piece.group is None:
-        yield _file_entry(piece.name, read_image(file))
+    if chunk.group is None:
+        yield _file_entry(chunk.name, read_image(file))
         return
     with open_parquet(file) as reader:
         columns = _columns(file, reader.schema_arrow)
-    batches = read_batches(file, piece.group, list(columns.values()))
-    for row, values in zip(range(piece.rows), (each for batch in batches for each in batch.to_pylist()), strict=False):
+    batches = read_batches(file, chunk.group, list(columns.values()))
+    for row, values in zip(range(chunk.rows), (each for batch in batches for each in batch.to_pylist()), strict=False):
         image, label, row_id, status = (values.get(columns.get(key, "")) for key in ("image", "label", "id", "status"))
         if status == "failed" and image is None:
             continue
         row_id = image["path"] if by_path and "id" not in columns else row_id
-        name = f"{piece.name}#{piece.first_row + row}" if row_id is None else str(row_id)
+        name = f"{chunk.name}#{chunk.first_row + row}" if row_id is None else str(row_id)
         yield Entry(row, name, image_bytes(image, file.parent), label if isinstance(label, int | None) else str(label))
 
 

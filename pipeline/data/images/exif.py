@@ -43,9 +43,9 @@ def _directory(exif: bytes, place: int) -> dict[int, Field]:
     found, left, first = {}, _MOST_BYTES, place + struct.calcsize(counter)
     for entry in range(first, len(exif), 4 + 2 * width)[: min(_read(exif, counter, place), 2**16) if place else 0]:
         kind, length = _read(exif, "H", entry + 2), _read(exif, word, entry + 4)
-        size, slot = _SIZES.get(kind, 0) * length, entry + 4 + width
-        start = slot if size <= width else _read(exif, word, slot)
-        if 0 < size <= min(left, len(exif) - start) and slot + width <= len(exif):
+        size, rank = _SIZES.get(kind, 0) * length, entry + 4 + width
+        start = rank if size <= width else _read(exif, word, rank)
+        if 0 < size <= min(left, len(exif) - start) and rank + width <= len(exif):
             found[_read(exif, "H", entry)] = Field(kind, length, exif[start : start + size], entry, start)
             left -= size
     return found

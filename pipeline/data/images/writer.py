@@ -24,13 +24,13 @@ _TAGS, _XMP_TAG, _HEADER = ExifTags.Base, 700, 8
 _COPIED_TAGS = [tag for tag in DESCRIPTIVE_TAGS if tag not in (_TAGS.ImageDescription, _TAGS.Software)]
 
 
-class Signed(NamedTuple):
+class PageWithProvenance(NamedTuple):
     page: Page
     record: str
     """One line that tells how the page was restored."""
 
 
-def encode_pages(pages: Iterator[Signed], wanted: FileFormat) -> tuple[FileFormat, bytes]:
+def encode_pages(pages: Iterator[PageWithProvenance], wanted: FileFormat) -> tuple[FileFormat, bytes]:
     """What JPEG cannot hold becomes PNG, and what PNG cannot hold TIFF. Two pages at most are in memory."""
     ahead = [next(pages), *filter(None, [next(pages, None)])]
     page, record = ahead[0]
@@ -99,7 +99,7 @@ def _png(page: Page, record: str) -> bytes:
     return b"".join([plain[:header], *packed, memoryview(plain)[header:]])
 
 
-def _tiff(pages: Iterable[Signed], order: Any) -> bytes:
+def _tiff(pages: Iterable[PageWithProvenance], order: Any) -> bytes:
     import tifffile
 
     file, pointers = io.BytesIO(), []

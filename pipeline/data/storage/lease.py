@@ -98,13 +98,13 @@ class Lease:
 
 
 @contextmanager
-def leased(folder: Location, what: str, say: Callable[[str], None]) -> Iterator[Lease]:
+def leased(folder: Location, what: str, log: Callable[[str], None]) -> Iterator[Lease]:
     """Wait for an earlier holder to end or to fall silent, and refuse if it does neither. `what` starts messages."""
     lease, leaving, deadline = Lease(folder, what), threading.Event(), time.monotonic() + WAIT_SECONDS
     thread = threading.Thread(target=lease._beat, args=(leaving,), daemon=True)
     try:
         if lease._try():
-            say(f"{what} is in use. Waiting up to {WAIT_SECONDS:.0f} s to see whether that job is still alive.")
+            log(f"{what} is in use. Waiting up to {WAIT_SECONDS:.0f} s to see whether that job is still alive.")
             while live := lease._try():
                 if time.monotonic() > deadline:
                     raise Refused(f"{what} is in use by a running job{_where(live[0])}. Wait for it, or stop it.")

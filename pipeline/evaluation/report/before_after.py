@@ -5,13 +5,13 @@ from contextlib import suppress
 
 import numpy as np
 
-from pipeline.data.datasets.image_folder import Scan
+from pipeline.data.datasets.image_folder import ImageFile
 from pipeline.data.images.codec import decode, read_image
 from pipeline.data.images.transforms import resized, with_channels
 from pipeline.data.results.store import RowStore
 from pipeline.data.storage.location import Location
 from pipeline.errors import BadRow
-from pipeline.evaluation.findings import WORST, Findings, Row
+from pipeline.evaluation.findings import WORST, ResultStats, Row
 from pipeline.evaluation.report.gallery import flagged_section, values_of
 from pipeline.evaluation.report.render import Item, Section
 
@@ -43,7 +43,7 @@ def _item(row: Row, original: Location, output: Location, store: RowStore) -> It
 
 
 def archive_sections(
-    store: RowStore, findings: Findings, root: Location, scans: Mapping[str, Scan], output: Location
+    store: RowStore, findings: ResultStats, root: Location, scans: Mapping[str, ImageFile], output: Location
 ) -> list[Section]:
     def items(rows: list[Row]) -> list[Item]:
         made = []

@@ -11,7 +11,7 @@ from pipeline.data.images.codec import decode
 from pipeline.data.results.std_map import spread_picture
 from pipeline.data.results.store import RowStore
 from pipeline.errors import BadRow
-from pipeline.evaluation.findings import LABELS, WORST, Findings, Row
+from pipeline.evaluation.findings import LABELS, WORST, ResultStats, Row
 from pipeline.evaluation.report.render import Item, Section
 
 
@@ -20,7 +20,7 @@ def _result(store: RowStore, row: Row) -> np.ndarray:
     return decode(cells["image"]["bytes"]) if cells["image"] else np.reshape(np.float32(cells["x"]), cells["x_shape"])
 
 
-def sample_sections(store: RowStore, findings: Findings) -> list[Section]:
+def sample_sections(store: RowStore, findings: ResultStats) -> list[Section]:
     items = [Item(str(row["id"]), {"Sample": _result(store, row)}, {}) for row in findings.first]
     return [Section("Samples", f"The first {len(items):,} of {findings.ok:,}.", items)]
 
@@ -47,7 +47,7 @@ def values_of(row: Row) -> dict[str, str]:
     }
 
 
-def flagged_section(findings: Findings, items: list[Item], sliders: bool = False) -> Section:
+def flagged_section(findings: ResultStats, items: list[Item], sliders: bool = False) -> Section:
     shown = {item.id for item in items}
     rest = [row for row in findings.most_flagged if str(row["id"]) not in shown]
     some = (
@@ -58,7 +58,7 @@ def flagged_section(findings: Findings, items: list[Item], sliders: bool = False
     return Section("Flagged", note + some, items, sliders, listed)
 
 
-def restore_sections(store: RowStore, findings: Findings, measurements: MeasurementSet) -> list[Section]:
+def restore_sections(store: RowStore, findings: ResultStats, measurements: MeasurementSet) -> list[Section]:
     lists = findings.most_flagged[:WORST], findings.first, findings.worst
     found = look_up(measurements, {row["id"] for rows in lists for row in rows})
     flagged, first, worst = ([_item(store, row, found.get(row["id"])) for row in rows] for rows in lists)

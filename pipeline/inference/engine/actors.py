@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, NoReturn
 
 import ray
 
-from pipeline.inference.engine.worker import Finished, Work, Worker
-from pipeline.runtime.cluster.events import Board
+from pipeline.inference.engine.worker import BatchTask, Finished, Worker
+from pipeline.runtime.cluster.events import EventQueue
 from pipeline.runtime.cluster.requirements import NodeRequirements
 from pipeline.runtime.cluster.resources import Plan
 from pipeline.runtime.devices import reuse_freed_memory
@@ -25,11 +25,11 @@ class Progress(NamedTuple):
 
 
 class _RemoteSupervision:
-    def __init__(self, board: Board) -> None:
-        self._board, self.notify, self.attempt = board, board.notify, board.attempt
+    def __init__(self, events: EventQueue) -> None:
+        self._events, self.notify, self.attempt = events, events.notify, events.attempt
 
     def progress(self, worker: str, rows: float) -> None:
-        self._board.post(Progress(worker, rows))
+        self._events.put(Progress(worker, rows))
 
     def abandon(self, error: RuntimeError) -> NoReturn:
         """Ray starts another actor, which takes the batch."""
@@ -37,22 +37,22 @@ class _RemoteSupervision:
 
 
 def start_actor(
-    work: Work, prior: ray.ObjectRef, plan: Plan, requirements: NodeRequirements, board: Board
+    work: BatchTask, prior: ray.ObjectRef, plan: Plan, requirements: NodeRequirements, events: EventQueue
 ) -> Callable[[Sequence[Any]], Finished | None]:
     """Gives what processes each batch. Once the pool is halted, that leaves a batch to the next pool."""
     name = uuid.uuid4().hex
-    board.post(Starting(name), wait=True)
+    events.put(Starting(name), wait=True)
     requirements.check()
     import_plugins(requirements.plugins)
     reuse_freed_memory()
-    worker = Worker(name, work, ray.get(prior), plan, _RemoteSupervision(board))
-    board.post(Progress(name, 0), wait=True)
+    worker = Worker(name, work, ray.get(prior), plan, _RemoteSupervision(events))
+    events.put(Progress(name, 0), wait=True)
 
     def process(rows: Sequence[Any]) -> Finished | None:
-        if board.halted():
+        if events.halted():
             return None
         finished = worker(rows)
-        board.post(Progress(name, worker.done))
+        events.put(Progress(name, worker.done))
         return finished
 
     return process

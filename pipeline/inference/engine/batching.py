@@ -7,7 +7,7 @@ from itertools import chain
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from pipeline.data.datasets.measurements import Layout, Measurement, read_measurements
-from pipeline.data.datasets.sources import Piece, read_pieces
+from pipeline.data.datasets.sources import Chunk, read_chunks
 from pipeline.data.results.store import Stored
 from pipeline.data.storage.location import Location
 from pipeline.runtime.cluster.resources import Plan
@@ -57,7 +57,7 @@ class Draw:
 
 
 @dataclass(frozen=True)
-class Picture:
+class EncodedImage:
     """A clean image, still encoded."""
 
     id: str
@@ -110,25 +110,25 @@ class Batching:
         yield from waiting.values()
 
     def measurements(
-        self, layout: Layout, pieces: Sequence[Piece], context: ReaderContext
+        self, layout: Layout, chunks: Sequence[Chunk], context: ReaderContext
     ) -> Iterator[list[Measurement]]:
-        return self.batches((row for piece in pieces for row in read_measurements(layout, piece)), context)
+        return self.batches((row for chunk in chunks for row in read_measurements(layout, chunk)), context)
 
     def draws(self, ids: range, pixels: int, context: ReaderContext) -> Iterator[list[Draw]]:
         return self.batches((Draw(each, pixels) for each in ids), context)
 
     def pictures(
-        self, root: Location, pieces: Sequence[Piece], by_path: bool, context: ReaderContext
-    ) -> Iterator[list[Picture]]:
-        entries = chain.from_iterable(read_pieces(root, pieces, by_path))
-        rows = (Picture(each.id, each.content, hashlib.sha256(each.content).hexdigest()) for each in entries)
+        self, root: Location, chunks: Sequence[Chunk], by_path: bool, context: ReaderContext
+    ) -> Iterator[list[EncodedImage]]:
+        entries = chain.from_iterable(read_chunks(root, chunks, by_path))
+        rows = (EncodedImage(each.id, each.content, hashlib.sha256(each.content).hexdigest()) for each in entries)
         return self.batches(rows, context)
 
     def chosen_pictures(
-        self, root: Location, rows: Mapping[Piece, set[tuple[int, int]]], context: ReaderContext
-    ) -> Iterator[list[Picture]]:
+        self, root: Location, rows: Mapping[Chunk, set[tuple[int, int]]], context: ReaderContext
+    ) -> Iterator[list[EncodedImage]]:
         """By row and checksum. Each is named by its digest, since a training set's ids may repeat."""
-        read = zip(rows.values(), read_pieces(root, list(rows)), strict=True)
-        entries = (each for chosen, piece in read for each in piece if (each.row, each.checksum) in chosen)
+        read = zip(rows.values(), read_chunks(root, list(rows)), strict=True)
+        entries = (each for chosen, chunk in read for each in chunk if (each.row, each.checksum) in chosen)
         digests = ((hashlib.sha256(each.content).hexdigest(), each.content) for each in entries)
-        return self.batches((Picture(digest, content, digest) for digest, content in digests), context)
+        return self.batches((EncodedImage(digest, content, digest) for digest, content in digests), context)

@@ -13,7 +13,7 @@ from pipeline.inference.engine.batching import ReaderContext, Skipped
 from pipeline.inference.engine.pool_job import PoolJob
 from pipeline.inference.engine.worker import Worker
 from pipeline.runtime.cluster.resources import Plan
-from pipeline.runtime.console import say
+from pipeline.runtime.console import log
 
 TRIAL_SECONDS, MOST_SECONDS_LEFT = 3.0, 30.0
 """After a trial, longer work goes to Ray, whose start-up is then a small part of it."""
@@ -34,25 +34,25 @@ class _InlineSupervision:
         self.look()
 
     def skip(self, skipped: Skipped) -> None:
-        self._job.tally.skipped += skipped.rows
+        self._job.stats.skipped += skipped.rows
         self.look()
 
     def look(self) -> None:
         job, seconds = self._job, time.monotonic() - self._began
-        job.meter.update(self._worked, job.tally.skipped)
+        job.progress_bar.update(self._worked, job.stats.skipped)
         try:
             job.idle()
         except Exception as error:
             raise _Leave from error
-        finished_before = max(job.tally.skipped, job.stored.finished if job.stored else 0) if self._worked else 0
-        done = self._worked or job.tally.skipped
-        left = job.meter.total - finished_before - done
+        finished_before = max(job.stats.skipped, job.stored.finished if job.stored else 0) if self._worked else 0
+        done = self._worked or job.stats.skipped
+        left = job.progress_bar.total - finished_before - done
         # One row gains nothing from more workers.
         if self._may_leave and left > 1 and seconds > TRIAL_SECONDS and seconds * left > MOST_SECONDS_LEFT * done:
             raise _Leave
 
     def notify(self, text: str) -> None:
-        say(text)
+        log(text)
 
     def attempt(self, key: str) -> AbstractContextManager[int]:
         return nullcontext(0)

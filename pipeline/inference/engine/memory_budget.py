@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from pipeline.inference.engine.batching import Picture
-from pipeline.networks.acceleration.optimise import kept_bytes
+from pipeline.inference.engine.batching import EncodedImage
+from pipeline.networks.acceleration.optimise import activation_bytes
 from pipeline.networks.prior import Prior
 
 _PROBE_SIDE = 32
@@ -17,7 +17,7 @@ _USED_SHARE = 0.5
 
 def _bytes_a_pixel(prior: Prior, device: torch.device) -> float:
     x = torch.zeros(1, prior.card.channels, _PROBE_SIDE, _PROBE_SIDE, device=device, requires_grad=True)
-    return kept_bytes(prior, x) / _PROBE_SIDE**2
+    return activation_bytes(prior, x) / _PROBE_SIDE**2
 
 
 def is_out_of_memory(error: Exception) -> bool:
@@ -25,7 +25,7 @@ def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
 
 
-class Room:
+class MemoryBudget:
     """For batches whose rows are alike."""
 
     def __init__(self, prior: Prior | None, device: torch.device, free_bytes: int) -> None:
@@ -40,4 +40,4 @@ class Room:
 
     def _pixels_of(self, row: Any) -> int:
         """A clean picture is brought to the prior's size."""
-        return self._picture_pixels if isinstance(row, Picture) else max(1, row.pixels)
+        return self._picture_pixels if isinstance(row, EncodedImage) else max(1, row.pixels)

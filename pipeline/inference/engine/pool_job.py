@@ -7,13 +7,13 @@ import numpy as np
 
 from pipeline.data.results.store import ID_BYTES, Stored, id_key
 from pipeline.inference.engine.batching import Reader
-from pipeline.inference.engine.worker import Cells, Finished, Work
+from pipeline.inference.engine.worker import BatchTask, Finished, Record
 from pipeline.runtime.cluster.resources import Plan
-from pipeline.runtime.console import Meter
+from pipeline.runtime.console import ProgressBar
 
 
 @dataclass
-class Tally:
+class RunStats:
     """What one run of a job did."""
 
     skipped: int = 0
@@ -32,19 +32,19 @@ class Tally:
 @dataclass
 class PoolJob:
     readers: Sequence[Reader]
-    work: Work
-    keep: Callable[[Sequence[Cells]], None]
+    work: BatchTask
+    keep: Callable[[Sequence[Record]], None]
     prior_files: Mapping[str, bytes] | None
     stored: Stored | None
-    meter: Meter
-    tally: Tally = field(default_factory=Tally)
+    progress_bar: ProgressBar
+    stats: RunStats = field(default_factory=RunStats)
     _done: bytearray = field(default_factory=bytearray)
 
     def add(self, finished: Finished, plan: Plan) -> None:
-        tally, (worker, seconds, results) = self.tally, finished
-        tally.seconds += seconds
-        tally.core_seconds += seconds * plan.threads
-        tally.rows_by_worker[worker], tally.plan = tally.rows_by_worker.get(worker, 0) + len(results), plan
+        stats, (worker, seconds, results) = self.stats, finished
+        stats.seconds += seconds
+        stats.core_seconds += seconds * plan.threads
+        stats.rows_by_worker[worker], stats.plan = stats.rows_by_worker.get(worker, 0) + len(results), plan
         self._done += b"".join(id_key(cells["id"]) for cells in results)
         self.keep(results)
 

@@ -9,18 +9,18 @@ import ray
 
 from pipeline.data.results.store import Stored, find_key, id_key
 from pipeline.inference.engine.batching import Reader, ReaderContext
-from pipeline.runtime.cluster.events import Board
+from pipeline.runtime.cluster.events import EventQueue
 
 
 def read_remaining(
-    reader: Reader, stored: "ray.ObjectRef[Stored | None]", done: "ray.ObjectRef[np.ndarray]", board: Board
+    reader: Reader, stored: "ray.ObjectRef[Stored | None]", done: "ray.ObjectRef[np.ndarray]", events: EventQueue
 ) -> Iterator[list[Any]]:
     """A reader's batches, less the rows whose sorted id keys are `done`. They end early if the pool is halted."""
-    if board.halted():
+    if events.halted():
         return
     keys = ray.get(done)
-    for rows in reader(ReaderContext(ray.get(stored), partial(board.post, wait=True))):
+    for rows in reader(ReaderContext(ray.get(stored), partial(events.put, wait=True))):
         if left := [row for row in rows if not len(keys) or find_key(keys, id_key(row.id)) is None]:
             yield left
-            if board.halted():
+            if events.halted():
                 return

@@ -10,8 +10,8 @@ import torch
 
 from pipeline.diffusion.samplers.base import OnProgress
 from pipeline.errors import BadRow, Refused
-from pipeline.inference.engine.memory_budget import Room, is_out_of_memory
-from pipeline.networks.acceleration.optimise import tune
+from pipeline.inference.engine.memory_budget import MemoryBudget, is_out_of_memory
+from pipeline.networks.acceleration.optimise import optimise_for_inference
 from pipeline.networks.prior import Prior
 from pipeline.runtime.cluster.events import POLL_SECONDS
 from pipeline.runtime.cluster.resources import Plan
@@ -21,7 +21,7 @@ MAX_DEATHS = 2
 """A row fails once this many workers have died with that row alone."""
 PROCESS_ENDED = "its worker's process ended"
 
-Cells = dict[str, Any]
+Record = dict[str, Any]
 
 
 class Finished(NamedTuple):
@@ -29,11 +29,11 @@ class Finished(NamedTuple):
 
     worker: str
     seconds: float
-    results: list[Cells]
+    results: list[Record]
 
 
 @dataclass(frozen=True)
-class Bench:
+class WorkerContext:
     """What a worker has to work with."""
 
     prior: Prior
@@ -41,11 +41,11 @@ class Bench:
     on_progress: OnProgress
 
 
-class Work(Protocol):
-    def __call__(self, rows: Sequence[Any], bench: Bench) -> list[Cells]:
+class BatchTask(Protocol):
+    def __call__(self, rows: Sequence[Any], context: WorkerContext) -> list[Record]:
         """A result for each row. If this raises, each row is tried alone."""
 
-    def failed(self, row: Any, cause: str) -> Cells: ...
+    def failed(self, row: Any, cause: str) -> Record: ...
 
 
 class Supervision(Protocol):
@@ -63,14 +63,16 @@ class Supervision(Protocol):
 
 
 class Worker:
-    def __init__(self, name: str, work: Work, prior: Mapping[str, bytes] | None, plan: Plan, link: Supervision) -> None:
+    def __init__(
+        self, name: str, work: BatchTask, prior: Mapping[str, bytes] | None, plan: Plan, link: Supervision
+    ) -> None:
         """`prior` holds its files."""
         self._work, self._link, self._name = work, link, name
         self._device, precision = set_up_torch(plan), TYPES.get(plan.precision)
         free = free_bytes(self._device, plan)
         loaded = Prior.from_files(prior, "model") if prior else None
-        self._prior: Any = loaded and tune(loaded, self._device, precision, free, link.notify)
-        self._room = Room(self._prior, self._device, free_bytes(self._device, plan))
+        self._prior: Any = loaded and optimise_for_inference(loaded, self._device, precision, free, link.notify)
+        self._budget = MemoryBudget(self._prior, self._device, free_bytes(self._device, plan))
         self.done, self._posted = 0, 0.0
 
     def __call__(self, rows: Sequence[Any]) -> Finished:
@@ -78,15 +80,15 @@ class Worker:
         results = self._in_parts(rows)
         return Finished(self._name, time.perf_counter() - started, results)
 
-    def _in_parts(self, rows: Sequence[Any]) -> list[Cells]:
-        results: list[Cells] = []
+    def _in_parts(self, rows: Sequence[Any]) -> list[Record]:
+        results: list[Record] = []
         before = self.done
         while left := rows[len(results) :]:
-            results += self._guarded(left[: self._room.rows(left)])
+            results += self._guarded(left[: self._budget.rows(left)])
             self.done = before + len(results)
         return results
 
-    def _guarded(self, rows: Sequence[Any]) -> list[Cells]:
+    def _guarded(self, rows: Sequence[Any]) -> list[Record]:
         """A result for each row, or for none if they have to be taken fewer at a time."""
         # Ray Data hands a dead worker's batch to the next one, without limit.
         with self._link.attempt(repr([row.id for row in rows])) as deaths:
@@ -95,10 +97,12 @@ class Worker:
                 return [self._work.failed(rows[0], cause)]
             if len(rows) > 1 and deaths:
                 # On a CPU, the system ends a process that takes too much memory.
-                self._room.ran_out(rows)
+                self._budget.ran_out(rows)
             else:
                 try:
-                    return self._work(rows, Bench(self._prior, self._device, lambda share: self._report(share, rows)))
+                    return self._work(
+                        rows, WorkerContext(self._prior, self._device, lambda share: self._report(share, rows))
+                    )
                 except (OSError, Refused):
                     # Storage and settings are no row's fault.
                     raise
@@ -108,7 +112,7 @@ class Worker:
                         kind = "" if isinstance(error, BadRow) else f"{type(error).__name__}: "
                         return [self._work.failed(rows[0], f"{kind}{error!s:.4000}")]
                     if is_out_of_memory(error):
-                        self._room.ran_out(rows)
+                        self._budget.ran_out(rows)
                         return []
             return [cells for row in rows for cells in self._guarded([row])]
 

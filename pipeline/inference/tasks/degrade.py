@@ -11,8 +11,8 @@ from pipeline.data.images.transforms import fit
 from pipeline.data.results.schemas import tensor_cells
 from pipeline.diffusion.randomness import row_generator
 from pipeline.errors import BadRow
-from pipeline.inference.engine.batching import Picture
-from pipeline.inference.engine.worker import Bench, Cells
+from pipeline.inference.engine.batching import EncodedImage
+from pipeline.inference.engine.worker import Record, WorkerContext
 from pipeline.inference.tasks.problems import check_unknown
 from pipeline.inverse.noise import Noise
 from pipeline.inverse.operators import Operator
@@ -20,7 +20,7 @@ from pipeline.inverse.problem import Problem
 
 
 @dataclass(frozen=True)
-class Degrading:
+class DegradeTask:
     operator: Operator
     noise: Noise
     given: Mapping[str, np.ndarray]
@@ -28,11 +28,11 @@ class Degrading:
     size: int | None
     seed: int
 
-    def __call__(self, rows: Sequence[Picture], bench: Bench) -> list[Cells]:
+    def __call__(self, rows: Sequence[EncodedImage], context: WorkerContext) -> list[Record]:
         return [self._measure(row) for row in rows]
 
     @torch.no_grad()
-    def _measure(self, row: Picture) -> Cells:
+    def _measure(self, row: EncodedImage) -> Record:
         # The truth is measured as it is stored, so that rounding it adds nothing to a restoration's error.
         truth = row.content if self.size is None else encode_png(fit(decode(row.content), self.size))
         x = torch.from_numpy(decode(truth))
@@ -64,5 +64,5 @@ class Degrading:
             cells |= tensor_cells(name, values.numpy() != 0 if name == "mask" else values.float().numpy())
         return cells
 
-    def failed(self, row: Picture, cause: str) -> Cells:
+    def failed(self, row: EncodedImage, cause: str) -> Record:
         return {"id": row.id, "error": cause}

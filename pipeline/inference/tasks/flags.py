@@ -4,14 +4,14 @@ from torch import Tensor
 
 from pipeline.evaluation.findings import OTHER_SIZE, POOR_FIT
 from pipeline.inverse.problem import Problem
-from pipeline.networks.prior import Card
+from pipeline.networks.prior import PriorConfig
 
 MOST_RESIDUAL = 1.5
 _UNSEEN_MISFIT = 1.5 / 255
 """An RMS misfit below this is rounding, however little noise was declared."""
 
 
-def fit_flags(problem: Problem, x: Tensor, card: Card) -> list[list[str]]:
+def fit_flags(problem: Problem, x: Tensor, card: PriorConfig) -> list[list[str]]:
     """For each row."""
     misfit, noise = (
         problem.mean(each).sqrt().flatten() for each in (problem.misfit(x).square_(), problem.variance(problem.y))

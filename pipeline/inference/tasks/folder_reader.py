@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from pipeline.data.datasets.image_folder import Scan
+from pipeline.data.datasets.image_folder import ImageFile
 from pipeline.data.images.codec import Unreadable, read_image
 from pipeline.data.storage.location import Location, files_below
 from pipeline.inference.engine.batching import Batching, ReaderContext
@@ -15,7 +15,7 @@ from pipeline.inference.engine.batching import Batching, ReaderContext
 class ScanRow:
     """A worker reads the file itself, so no large one waits in Ray's object store."""
 
-    scan: Scan
+    scan: ImageFile
     digest: str
     pixels: int
     """A guess from its size in bytes."""
@@ -27,11 +27,11 @@ class ScanRow:
 
 
 @dataclass(frozen=True)
-class Originals:
+class FolderReader:
     root: Location
     masks: Location | None
 
-    def read(self, scan: Scan) -> tuple[bytes, bytes | None, str]:
+    def read(self, scan: ImageFile) -> tuple[bytes, bytes | None, str]:
         """The file, its mask, and their digest."""
         content = _content(self.root / scan.name)
         mask = _content(self.masks / scan.mask) if self.masks and scan.mask else None
@@ -39,10 +39,12 @@ class Originals:
         digest.update(b"" if mask is None else hashlib.sha256(mask).digest())
         return content, mask, digest.hexdigest()
 
-    def pending(self, batching: Batching, scans: Sequence[Scan], context: ReaderContext) -> Iterator[list[ScanRow]]:
+    def pending(
+        self, batching: Batching, scans: Sequence[ImageFile], context: ReaderContext
+    ) -> Iterator[list[ScanRow]]:
         stored = context.stored
 
-        def row(scan: Scan) -> ScanRow:
+        def row(scan: ImageFile) -> ScanRow:
             known = stored and not scan.fault and stored.part_of(scan.id) is not None
             size = 0
             with suppress(PermissionError, FileNotFoundError), (self.root / scan.name).open() as file:

@@ -8,14 +8,14 @@ from typing import NamedTuple
 import numpy as np
 import ray
 
-from pipeline.data.datasets.sources import ImageSource, Piece, read_piece, read_pieces
+from pipeline.data.datasets.sources import Chunk, ImageSource, read_chunk, read_chunks
 from pipeline.data.images.codec import decode
 from pipeline.data.images.transforms import fit, to_bytes, with_channels
 from pipeline.data.storage.location import Location
 from pipeline.errors import BadRow, Refused
 from pipeline.runtime.cluster.datasets import stream_values
-from pipeline.runtime.cluster.events import Board
-from pipeline.runtime.console import Meter
+from pipeline.runtime.cluster.events import EventQueue
+from pipeline.runtime.console import ProgressBar
 
 MAX_SIDE = 64
 """Larger images are compared at this size."""
@@ -26,7 +26,7 @@ class Neighbour(NamedTuple):
     distance: float
     """The RMS difference, on [0, 1]."""
     id: str
-    piece: Piece
+    chunk: Chunk
     row: int
 
 
@@ -36,18 +36,18 @@ def thumbnail(image: np.ndarray, channels: int, side: int) -> np.ndarray:
 
 
 def _search(
-    root: Location, pieces: Sequence[Piece], shared: "np.ndarray | ray.ObjectRef[np.ndarray]", side: int
+    root: Location, chunks: Sequence[Chunk], shared: "np.ndarray | ray.ObjectRef[np.ndarray]", side: int
 ) -> Iterator[tuple[list[Neighbour], int, list[tuple[str, str]]]]:
     queries = shared if isinstance(shared, np.ndarray) else ray.get(shared)
     # Whole numbers in float64 add up exactly, so neither the order nor the workers change a result.
     flat, failures = queries.reshape(len(queries), -1).astype(np.float64), []
     norms, best = np.square(flat).sum(axis=1), list[Neighbour]()
 
-    def candidates() -> Iterator[tuple[np.ndarray, str, Piece, int]]:
-        for piece, entries in zip(pieces, read_pieces(root, pieces), strict=True):
+    def candidates() -> Iterator[tuple[np.ndarray, str, Chunk, int]]:
+        for chunk, entries in zip(chunks, read_chunks(root, chunks), strict=True):
             for entry in entries:
                 try:
-                    yield thumbnail(decode(entry.content), queries.shape[1], side).ravel(), entry.id, piece, entry.row
+                    yield thumbnail(decode(entry.content), queries.shape[1], side).ravel(), entry.id, chunk, entry.row
                 except BadRow as error:
                     failures.append((entry.id, str(error)))
 
@@ -59,7 +59,7 @@ def _search(
         best = _nearer(
             best, [Neighbour(float(d), *batch[at][1:]) for d, at in zip(distances, squares.argmin(axis=1), strict=True)]
         )
-    yield best, sum(piece.rows for piece in pieces), failures
+    yield best, sum(chunk.rows for chunk in chunks), failures
 
 
 def _nearer(one: list[Neighbour], other: list[Neighbour]) -> list[Neighbour]:
@@ -80,17 +80,17 @@ def nearest(
     shared, best, done = ray.put(queries) if cores else queries, list[Neighbour](), 0
     failures: list[tuple[str, str]] = []
     readers = [partial(_search, source.root, share, shared, side) for share in source.shares(SHARE)]
-    with Meter("Searching the training images", source.count, "images") as meter:
-        parts = stream_values(readers, cores, Board()) if cores else (each for read in readers for each in read())
+    with ProgressBar("Searching the training images", source.count, "images") as progress_bar:
+        parts = stream_values(readers, cores, EventQueue()) if cores else (each for read in readers for each in read())
         for found, count, failed in parts:
             best, done = _nearer(best, found), done + count
             failures += failed
-            meter.update(done)
+            progress_bar.update(done)
     if not best:
         raise Refused(f"training {source.root} holds no image that can be read. Give the prior's training images.")
     return best, sorted(failures)
 
 
 def picture_of(root: Location, neighbour: Neighbour, channels: int, side: int) -> np.ndarray:
-    entries = read_piece(root, neighbour.piece._replace(rows=neighbour.row + 1))
+    entries = read_chunk(root, neighbour.chunk._replace(rows=neighbour.row + 1))
     return thumbnail(decode(next(each for each in entries if each.row == neighbour.row).content), channels, side) / 255

@@ -39,7 +39,7 @@ def implied_operator(columns: set[str]) -> Operator:
     )
 
 
-def pose(row: Measurement, operator: Operator | None, noise: Noise | None, strength: float = 1.0) -> Problem:
+def build_problem(row: Measurement, operator: Operator | None, noise: Noise | None, strength: float = 1.0) -> Problem:
     """A batch of one, on the CPU. The row's own operator and noise come before the job's."""
     if row.fault:
         raise BadRow(row.fault)
@@ -105,7 +105,7 @@ def _check_values(problem: Problem, trial: Tensor) -> None:
         )
 
 
-def stacked(problems: list[Problem], device: torch.device) -> Problem:
+def collate(problems: list[Problem], device: torch.device) -> Problem:
     """Batches of one that share a `batch_key`, as one batch."""
     first = problems[0]
     tensors = {name: torch.cat([each.tensors[name] for each in problems]).to(device) for name in first.tensors}

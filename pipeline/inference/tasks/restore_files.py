@@ -11,15 +11,15 @@ import numpy as np
 from pipeline.data.datasets.image_folder import SPREAD, restored_stem
 from pipeline.data.datasets.masks import with_masks
 from pipeline.data.images.page import Page
-from pipeline.data.images.writer import SUFFIXES, FileFormat, Signed, encode_pages
+from pipeline.data.images.writer import SUFFIXES, FileFormat, PageWithProvenance, encode_pages
 from pipeline.data.results.manifest import IMAGES
 from pipeline.data.results.std_map import spread_map
 from pipeline.data.storage.location import Location
 from pipeline.errors import BadRow
-from pipeline.inference.engine.worker import Bench, Cells
-from pipeline.inference.tasks.folder_reader import Originals, ScanRow
+from pipeline.inference.engine.worker import Record, WorkerContext
+from pipeline.inference.tasks.folder_reader import FolderReader, ScanRow
 from pipeline.inference.tasks.records import ResultRows
-from pipeline.inference.tasks.restore_image import Mending
+from pipeline.inference.tasks.restore_image import ImageRestorer
 from pipeline.inverse.solve import part_of
 from pipeline.version import __version__
 
@@ -27,17 +27,17 @@ MAX_INLINE_BYTES = 1_000_000
 
 
 @dataclass(frozen=True)
-class Archiving:
-    originals: Originals
+class RestoreFilesTask:
+    originals: FolderReader
     output: Location
-    mending: Mending
+    restorer: ImageRestorer
     format: FileFormat
     results: ResultRows
 
-    def __call__(self, rows: Sequence[ScanRow], bench: Bench) -> list[Cells]:
+    def __call__(self, rows: Sequence[ScanRow], context: WorkerContext) -> list[Record]:
         results = []
         for done, row in enumerate(rows):
-            own = replace(bench, on_progress=part_of(bench.on_progress, done, len(rows)))
+            own = replace(context, on_progress=part_of(context.on_progress, done, len(rows)))
             content, mask, digest = self.originals.read(row.scan)
             row = replace(row, digest=digest)
             try:
@@ -46,22 +46,24 @@ class Archiving:
                 results.append(self.failed(row, str(error)))
         return results
 
-    def _restore(self, row: ScanRow, content: bytes, mask: bytes | None, bench: Bench) -> Cells:
+    def _restore(self, row: ScanRow, content: bytes, mask: bytes | None, context: WorkerContext) -> Record:
         if row.scan.fault:
             raise BadRow(row.scan.fault)
         told: list[dict[str, Any]] = []
-        spreads: list[Signed] = []
+        spreads: list[PageWithProvenance] = []
 
-        def restored(page: Page, observed: np.ndarray | None) -> Signed:
+        def restored(page: Page, observed: np.ndarray | None) -> PageWithProvenance:
             # Each page has noise of its own, and the first that of a file with no other.
             name = f"{row.id}#{len(told)}" if told else row.id
-            mended = self.mending(name, page.pixels, observed, bench)
-            told.append(mended.details | {"residual": mended.residual, "pixels": page.pixels[0].size})
-            if mended.spread is not None:
-                picture, largest = spread_map(mended.spread)
-                spreads.append(Signed(Page(picture), f"Standard deviation over the draws. White is {largest:.6g}."))
-                told[-1] |= {"samples": self.mending.samples, "spread": {"max": largest}}
-            return Signed(page.showing(mended.pixels), self._record(mended.details))
+            restored_image = self.restorer(name, page.pixels, observed, context)
+            told.append(restored_image.details | {"residual": restored_image.residual, "pixels": page.pixels[0].size})
+            if restored_image.spread is not None:
+                picture, largest = spread_map(restored_image.spread)
+                spreads.append(
+                    PageWithProvenance(Page(picture), f"Standard deviation over the draws. White is {largest:.6g}.")
+                )
+                told[-1] |= {"samples": self.restorer.samples, "spread": {"max": largest}}
+            return PageWithProvenance(page.showing(restored_image.pixels), self._record(restored_image.details))
 
         kind, file = encode_pages((restored(*pair) for pair in with_masks(content, mask)), self.format)
         stem = f"{IMAGES}/{restored_stem(row.id)}"
@@ -72,7 +74,7 @@ class Archiving:
             "pages": len(told),
             "pixels": sum(each["pixels"] for each in told),
             "flags": sorted({flag for each in told for flag in each["flags"]}),
-            "seed": self.mending.seed,
+            "seed": self.restorer.seed,
             "sha256": hashlib.sha256(file).hexdigest(),
         }
         image = {"bytes": file if len(file) <= MAX_INLINE_BYTES and len(told) == 1 else None, "path": path}
@@ -81,9 +83,9 @@ class Archiving:
         return self.results.cells(row, details) | {"status": "ok", "image": image, "residual": residual}
 
     def _record(self, details: dict[str, Any]) -> str:
-        mending = self.mending
+        restorer = self.restorer
         settings = {key: details[key] for key in ("solver", "operator", "noise", "flags")}
-        settings |= {"strength": mending.strength, "samples": mending.samples, "seed": mending.seed}
+        settings |= {"strength": restorer.strength, "samples": restorer.samples, "seed": restorer.seed}
         told = json.dumps({"model": self.results.model, **settings})
         return f"Restored by scorepipe {__version__} with a diffusion prior, which can invent detail. {told}"
 
@@ -98,7 +100,7 @@ class Archiving:
             if file.is_file():
                 file.discard()
 
-    def failed(self, row: ScanRow, cause: str) -> Cells:
+    def failed(self, row: ScanRow, cause: str) -> Record:
         # A name with a fault may be that of another's spread map.
         for kind in ("", SPREAD) if not (row.scan.fault and row.id.endswith(SPREAD)) else ():
             self._discard(f"{IMAGES}/{restored_stem(row.id)}{kind}")

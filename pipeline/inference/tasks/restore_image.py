@@ -12,7 +12,7 @@ from torch import Tensor
 from pipeline.diffusion.randomness import row_generator
 from pipeline.diffusion.samplers.base import OnProgress
 from pipeline.errors import BadRow
-from pipeline.inference.engine.worker import Bench
+from pipeline.inference.engine.worker import WorkerContext
 from pipeline.inference.tasks.flags import fit_flags
 from pipeline.inference.tasks.problems import check_unknown
 from pipeline.inference.tasks.records import NOT_FINITE
@@ -28,7 +28,7 @@ MAX_SOLVED_PIXELS = 2**26
 """Of a result that takes more than denoising and masks."""
 
 
-class Mended(NamedTuple):
+class RestoredImage(NamedTuple):
     pixels: np.ndarray
     residual: float
     details: dict[str, Any]
@@ -36,7 +36,7 @@ class Mended(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Mending:
+class ImageRestorer:
     solver: Solver
     operator: Operator | None
     noise: Noise | None
@@ -47,26 +47,28 @@ class Mending:
     tile: int | None
     seed: int
 
-    def __call__(self, name: str, pixels: np.ndarray, observed: np.ndarray | None, bench: Bench) -> Mended:
+    def __call__(
+        self, name: str, pixels: np.ndarray, observed: np.ndarray | None, context: WorkerContext
+    ) -> RestoredImage:
         y, seen = torch.from_numpy(pixels), None if observed is None else torch.from_numpy(observed)
         found = self.noise or estimate_noise(y, seen)
-        problem = self._pose(y, seen, found.times(self.strength), bench.device)
+        problem = self._pose(y, seen, found.times(self.strength), context.device)
 
         def solved(problem: Problem, solver: Solver, on_progress: OnProgress) -> Solution:
             options = {"seed": self.seed, "samples": self.samples}
-            return solve(bench.prior, problem, solver, ids=[name], tile=self.tile, on_progress=on_progress, **options)
+            return solve(context.prior, problem, solver, ids=[name], tile=self.tile, on_progress=on_progress, **options)
 
         stages = None
         if isinstance(self.solver, Auto) and isinstance(problem.noise, Gaussian) and self.samples == 1:
             stages = Stages(
-                self.solver, problem.noise, solved, row_generator(self.seed, name, "holes"), bench.on_progress
+                self.solver, problem.noise, solved, row_generator(self.seed, name, "holes"), context.on_progress
             )
         if isinstance(self.solver, Auto) and is_flawless(problem):
             solution = unchanged(problem.y, self.samples)
         else:
             if not (stages and isinstance(problem.operator, Identity | Mask)):
                 _check_shape(problem)
-            solution = stages(problem) if stages else solved(problem, self.solver, bench.on_progress)
+            solution = stages(problem) if stages else solved(problem, self.solver, context.on_progress)
         if not math.isfinite(solution.x.sum()) or (
             solution.spread is not None and not solution.spread.isfinite().all()
         ):
@@ -79,10 +81,10 @@ class Mending:
             "operator": problem.operator.model_dump(mode="json", exclude_none=True),
             "noise": problem.noise.model_dump(mode="json"),
             **({"estimated_noise": found.sigma} if self.noise is None and isinstance(found, Gaussian) else {}),
-            "flags": fit_flags(problem, x, bench.prior.card)[0],
+            "flags": fit_flags(problem, x, context.prior.card)[0],
         }
         spread = None if solution.spread is None else solution.spread[0].cpu().numpy()
-        return Mended(x[0].cpu().numpy(), residual, details, spread)
+        return RestoredImage(x[0].cpu().numpy(), residual, details, spread)
 
     def _pose(self, y: Tensor, observed: Tensor | None, noise: Noise, device: torch.device) -> Problem:
         own = self.operator.operators if isinstance(self.operator, Chain) else (self.operator,)

@@ -11,9 +11,9 @@ from pipeline.data.images.transforms import resized, with_channels
 from pipeline.data.results.std_map import pack_spread
 from pipeline.errors import BadRow
 from pipeline.evaluation.metrics import psnr, ssim
-from pipeline.inference.engine.worker import Bench, Cells
+from pipeline.inference.engine.worker import Record, WorkerContext
 from pipeline.inference.tasks.flags import fit_flags
-from pipeline.inference.tasks.problems import pose, stacked
+from pipeline.inference.tasks.problems import build_problem, collate
 from pipeline.inference.tasks.records import NOT_FINITE, ResultRows
 from pipeline.inverse.noise import Noise
 from pipeline.inverse.operators import Operator
@@ -23,7 +23,7 @@ from pipeline.inverse.solvers import Solver
 
 
 @dataclass(frozen=True)
-class Restoring:
+class RestoreRowsTask:
     solver: Solver
     operator: Operator | None
     noise: Noise | None
@@ -33,27 +33,27 @@ class Restoring:
     strength: float = 1.0
     tile: int | None = None
 
-    def __call__(self, rows: Sequence[Measurement], bench: Bench) -> list[Cells]:
+    def __call__(self, rows: Sequence[Measurement], context: WorkerContext) -> list[Record]:
         failures, posed = [], []
         for row in rows:
             try:
-                problem = pose(row, self.operator, self.noise, self.strength)
+                problem = build_problem(row, self.operator, self.noise, self.strength)
                 posed.append((row, problem, row.true_image(problem.x_shape)))
             except BadRow as error:
                 failures.append(self.failed(row, str(error)))
         if not posed:
             return failures
-        batch = stacked([problem for _, problem, _ in posed], bench.device)
+        batch = collate([problem for _, problem, _ in posed], context.device)
         ids = [row.id for row, _, _ in posed]
         solution = solve(
-            bench.prior,
+            context.prior,
             batch,
             self.solver,
             seed=self.seed,
             ids=ids,
             samples=self.samples,
             tile=self.tile,
-            on_progress=bench.on_progress,
+            on_progress=context.on_progress,
         )
         details = {
             "operator": batch.operator.model_dump(mode="json", exclude_none=True),
@@ -61,7 +61,7 @@ class Restoring:
             "seed": self.seed,
         }
         saved = solution.x if self.results.format == "tensor" else solution.x.clamp(0, 1)
-        flags = dict(zip(ids, fit_flags(batch, saved, bench.prior.card), strict=True))
+        flags = dict(zip(ids, fit_flags(batch, saved, context.prior.card), strict=True))
         results = []
         spreads = [None] * len(posed) if solution.spread is None else list(solution.spread.cpu().numpy())
         for (row, problem, truth), x, residual, spread in zip(
@@ -81,7 +81,7 @@ class Restoring:
                 results.append(cells if truth is None else cells | {"psnr": psnr(x, truth), "ssim": ssim(x, truth)})
         return results + failures
 
-    def failed(self, row: Measurement, cause: str) -> Cells:
+    def failed(self, row: Measurement, cause: str) -> Record:
         return self.results.failed(row, f'{row.file}, id "{row.id}": {cause}') | row.carried
 
 

@@ -14,13 +14,13 @@ from pipeline.errors import BadRow
 from pipeline.evaluation.comparison import denoising_error
 from pipeline.evaluation.denoising import as_trained, denoising_errors
 from pipeline.evaluation.features import Features
-from pipeline.evaluation.findings import Findings
+from pipeline.evaluation.findings import ResultStats
 from pipeline.evaluation.metrics import mean_and_interval, psnr, ssim
 from pipeline.evaluation.report.render import Group
-from pipeline.inference.engine.batching import Picture
-from pipeline.inference.engine.worker import Bench, Cells
+from pipeline.inference.engine.batching import EncodedImage
+from pipeline.inference.engine.worker import Record, WorkerContext
 from pipeline.inference.tasks.nearest import thumbnail
-from pipeline.inference.tasks.problems import stacked
+from pipeline.inference.tasks.problems import collate
 from pipeline.inverse.noise import Gaussian
 from pipeline.inverse.operators import Blur, Downsample, RandomMask
 from pipeline.inverse.problem import Problem
@@ -44,13 +44,13 @@ def _restored(prior: Prior, images: Tensor, keys: Sequence[str], seed: int) -> l
             y = TASK_NOISE.corrupt(stored(image[None], tensors), generator)
             problems.append(Problem(y, stored, TASK_NOISE, tensors, shape))
         # Every prior is scored by the same method, whatever its size.
-        solution = solve(prior, stacked(problems, images.device), Auto(sharpen=False), seed=seed, ids=keys)
+        solution = solve(prior, collate(problems, images.device), Auto(sharpen=False), seed=seed, ids=keys)
         results.append(solution.x.cpu().numpy())
     return results
 
 
 @dataclass(frozen=True)
-class Scoring:
+class ScoreTask:
     metrics: tuple[MetricName, ...]
     seed: int
     size: tuple[int, int] | None = None
@@ -59,11 +59,11 @@ class Scoring:
     thumbnails: bool = False
 
     @torch.no_grad()
-    def __call__(self, rows: Sequence[Picture], bench: Bench) -> list[Cells]:
-        prior = bench.prior
+    def __call__(self, rows: Sequence[EncodedImage], context: WorkerContext) -> list[Record]:
+        prior = context.prior
         card = prior.card.model_copy(update={"size": self.size}) if self.size else prior.card
         truths = np.stack([as_trained(row.content, card) for row in rows])
-        images = torch.from_numpy(truths).to(bench.device)
+        images = torch.from_numpy(truths).to(context.device)
         # By content, so that an image keeps its noise wherever it is stored.
         keys, scores = [row.digest for row in rows], {}
         if "denoising_error" in self.metrics:
@@ -73,7 +73,7 @@ class Scoring:
             for name, measure in asked.items():
                 scores[name] = torch.tensor([list(map(measure, task, truths)) for task in tasks], dtype=torch.float64).T
         if self.features:
-            scores["features"] = self.features(truths, bench.device)
+            scores["features"] = self.features(truths, context.device)
         if "bits_per_dimension" in self.metrics:
             noise = RowNoise(self.seed, keys, "bits_per_dimension")
             scores["bits_per_dimension"] = bits_per_dimension(prior, prior.card.sde, images, noise)
@@ -87,11 +87,11 @@ class Scoring:
             for index, row in enumerate(rows)
         ]
 
-    def failed(self, row: Picture, cause: str) -> Cells:
+    def failed(self, row: EncodedImage, cause: str) -> Record:
         return {"id": row.id, "error": cause}
 
-    def findings(self, rows: Sequence[Cells]) -> Findings:
-        findings, good = Findings(), []
+    def findings(self, rows: Sequence[Record]) -> ResultStats:
+        findings, good = ResultStats(), []
         for row in sorted(rows, key=lambda row: (row["id"], row.get("digest", ""))):
             findings.fail(row["id"], row["error"]) if "error" in row else good.append(row)
         findings.ok = len(good)

@@ -21,13 +21,13 @@ def conjugate_gradients(
     multiply: Callable[[Tensor], Tensor],
     target: Tensor,
     tolerance: float,
-    nearly_inverse: Callable[[Tensor], Tensor] = lambda rest: rest,
+    preconditioner: Callable[[Tensor], Tensor] = lambda rest: rest,
 ) -> Tensor:
     """Solve multiply(u) = target for each row, for a positive definite matrix, to this root mean square residual.
 
-    The residual is measured in the norm of the preconditioner, `nearly_inverse`.
+    The residual is measured in the norm of the preconditioner, `preconditioner`.
     """
-    u, rest, direction = torch.zeros_like(target), target, nearly_inverse(target)
+    u, rest, direction = torch.zeros_like(target), target, preconditioner(target)
     size = row_sum(rest * direction)
     enough = tolerance**2 * target[0].numel()
     for _ in range(_ITERATIONS):
@@ -38,7 +38,7 @@ def conjugate_gradients(
         product = multiply(direction)
         length = torch.where(done, 0, size / row_sum(direction * product))
         u, rest = u.addcmul(length, direction), rest.addcmul(length, product, value=-1)
-        product = nearly_inverse(rest)
+        product = preconditioner(rest)
         before, size = size, row_sum(rest * product)
         direction = product.addcmul(torch.where(done, 0, size / before), direction)
     return torch.where(size.isfinite(), u, torch.nan)
@@ -66,7 +66,7 @@ def _preconditioner(problem: Problem, mean: Tensor, root: Tensor, variance: Tens
     return (root.square() * passed * problem.mean(1 / variance)).add_(1).rsqrt_()
 
 
-def _nearly_inverse(problem: Problem, power: Tensor, variance: Tensor) -> Callable[[Tensor], Tensor]:
+def _measurement_preconditioner(problem: Problem, power: Tensor, variance: Tensor) -> Callable[[Tensor], Tensor]:
     """Of A C Aᵀ + N, where y is a smaller copy of the image or a part of it, and so has the image's own spectrum."""
     channels, height, width = problem.y.shape[1:]  # A grey y of a colour image has the first component, brightness.
     inverse = 1 / (problem.gain * power[:, :channels, :height, :width] + problem.largest(variance)).clamp_min(1e-30)
@@ -74,7 +74,7 @@ def _nearly_inverse(problem: Problem, power: Tensor, variance: Tensor) -> Callab
 
 
 @torch.no_grad()
-def condition(
+def gaussian_posterior_mean(
     problem: Problem,
     mean: Tensor,
     covariance: Tensor,
@@ -106,7 +106,7 @@ def condition(
 
     misfit = (problem.y if y is None else y) - predicted
     if draw is None and type(problem.operator) in (Mask, Downsample):
-        inverse = _nearly_inverse(problem, root.square().expand_as(mean), variance)
+        inverse = _measurement_preconditioner(problem, root.square().expand_as(mean), variance)
         weights = conjugate_gradients(
             lambda v: problem.seen(forth(back(v)).addcmul_(variance, v)), problem.seen(misfit), tolerance, inverse
         )

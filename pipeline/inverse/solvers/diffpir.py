@@ -13,8 +13,8 @@ from pipeline.diffusion.samplers.base import OnProgress, steps_field
 from pipeline.diffusion.sde import DDPM, Process
 from pipeline.inverse.problem import Problem
 from pipeline.inverse.solvers.base import Solver
-from pipeline.inverse.solvers.conditioning import condition
-from pipeline.inverse.solvers.nonlinear import descend, linear_part
+from pipeline.inverse.solvers.conditioning import gaussian_posterior_mean
+from pipeline.inverse.solvers.nonlinear import fista, linear_part
 from pipeline.inverse.spectrum import Spectrum, natural_spectrum, power_like
 
 
@@ -49,7 +49,11 @@ class DiffPIR(Solver):
             mean = denoiser(noisy, level(x, sigma)).clamp(-1, 1)
             # The paper's weight is λ N / sigma², with N on [0, 1] and sigma on [-1, 1]. Hence the 4.
             variance = x.new_full((), 4 * sigma**2 / self.regularisation)
-            x = descend(problem, mean, variance, mean, None) if curved else condition(problem, mean, variance)
+            x = (
+                fista(problem, mean, variance, mean, None)
+                if curved
+                else gaussian_posterior_mean(problem, mean, variance)
+            )
             noisy = x + after * (math.sqrt(1 - self.zeta) * (noisy - x) / sigma + math.sqrt(self.zeta) * noise(x))
             on_progress(done / self.steps)
         return to_unit_range(x)

@@ -8,7 +8,7 @@ from torch import Tensor
 from pipeline.diffusion.denoiser import to_model_range, to_unit_range
 from pipeline.diffusion.randomness import NoiseSource
 from pipeline.inverse.problem import Problem
-from pipeline.inverse.solvers.conditioning import bounded_variance, condition, measurement_noise
+from pipeline.inverse.solvers.conditioning import bounded_variance, gaussian_posterior_mean, measurement_noise
 from pipeline.inverse.spectrum import dct, idct
 
 _ITERATIONS = 32
@@ -37,12 +37,12 @@ def linear_part(problem: Problem, power: Tensor) -> Problem:
         problem.y - offset, problem.operator, problem.noise, problem.tensors, problem.x_shape, problem, 0
     )
     # An image that fits y is rounded already. Faded and shifted, it is a like image that is not.
-    like = to_unit_range(0.9 * condition(part, problem.blank(), power)).roll((3, 5), dims=(2, 3))
+    like = to_unit_range(0.9 * gaussian_posterior_mean(part, problem.blank(), power)).roll((3, 5), dims=(2, 3))
     return replace(part, rounding=problem.mean((problem.predict(like) - part.predict(like) - offset).square()))
 
 
 @torch.no_grad()
-def descend(
+def fista(
     problem: Problem,
     mean: Tensor,
     covariance: Tensor,
@@ -53,7 +53,7 @@ def descend(
     """Minimise ‖y - A(x)‖² / N + ‖x - m‖² / C over images, from `start`, by FISTA (Beck and Teboulle). On [-1, 1].
 
     With `noise`, the misfit is averaged over x ± N(0, C). That gives a slope where A is flat, as in clipped highlights.
-    With `draw`, m and y are first perturbed by their own noise, as in `condition`.
+    With `draw`, m and y are first perturbed by their own noise, as in `gaussian_posterior_mean`.
     """
     mean, covariance = to_unit_range(mean), covariance / 4
     variance = bounded_variance(problem, problem.y, covariance)

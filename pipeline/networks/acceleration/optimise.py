@@ -36,7 +36,7 @@ def quickest_cuda_type() -> torch.dtype:
     return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
 
 
-def kept_bytes(network: nn.Module, x: Tensor) -> int:
+def activation_bytes(network: nn.Module, x: Tensor) -> int:
     """What a pass keeps for its gradient, weights aside."""
     kept: dict[int, int] = {}
 
@@ -52,7 +52,7 @@ def kept_bytes(network: nn.Module, x: Tensor) -> int:
     return max(1, sum(kept.values()))
 
 
-def tune(
+def optimise_for_inference(
     prior: Prior,
     device: torch.device,
     precision: torch.dtype | None = None,

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from pydantic import Field, PositiveInt, model_validator
 from torch import Tensor, nn
 
-from pipeline.networks.architectures.base import Architecture, Interface, pad_for_groups
+from pipeline.networks.architectures.base import Architecture, DataSpec, pad_for_groups
 from pipeline.networks.architectures.ddpm_timesteps import ChainInputs
 
 GROUPS = 32
@@ -39,8 +39,8 @@ class ADMArchitecture(Architecture):
                 raise ValueError(f"{key} is {value}, which does not divide the attention's {width} channels")
         return self
 
-    def build(self, interface: Interface) -> nn.Module:
-        return ADM(self, interface)
+    def build(self, data_spec: DataSpec) -> nn.Module:
+        return ADM(self, data_spec)
 
 
 def _convolution(inputs: int, outputs: int, stride: int = 1) -> nn.Conv2d:
@@ -119,11 +119,11 @@ class Stage(nn.ModuleList):
 class ADM(nn.Module):
     frequencies: Tensor
 
-    def __init__(self, architecture: ADMArchitecture, interface: Interface) -> None:
+    def __init__(self, architecture: ADMArchitecture, data_spec: DataSpec) -> None:
         super().__init__()
         features, widths = architecture.time_features, architecture.widths
         in_blocks = architecture.resampling == "block"
-        self.chain = ChainInputs(interface.sde)
+        self.chain = ChainInputs(data_spec.sde)
         self.multiple = 2 ** (len(widths) - 1)
         self.group_width = min(widths[-2:]) // GROUPS
         frequencies = (-math.log(10_000) * torch.arange(features // 2) / (features // 2)).exp()
@@ -136,7 +136,7 @@ class ADM(nn.Module):
             attention = [Attention(architecture, widths[level])] if level in architecture.attention else []
             return Stage([Block(architecture, inputs, widths[level]), *attention])
 
-        self.input_blocks = nn.ModuleList([nn.Sequential(_convolution(interface.channels, widths[0]))])
+        self.input_blocks = nn.ModuleList([nn.Sequential(_convolution(data_spec.channels, widths[0]))])
         skips = [widths[0]]
         for level, width in enumerate(widths):
             for _ in range(architecture.blocks):
@@ -163,7 +163,7 @@ class ADM(nn.Module):
                     Block(architecture, width, width, nn.Upsample(scale_factor=2)) if in_blocks else Double(width)
                 )
 
-        outputs = interface.channels * (2 if architecture.learned_variance else 1)
+        outputs = data_spec.channels * (2 if architecture.learned_variance else 1)
         self.out = nn.Sequential(nn.GroupNorm(GROUPS, inputs), nn.SiLU(), _convolution(inputs, outputs))
 
     def forward(self, noisy: Tensor, sigma: Tensor, label: Tensor | None = None) -> Tensor:

@@ -12,7 +12,7 @@ from pipeline.settings import Settings
 
 
 @dataclass(frozen=True)
-class Interface:
+class DataSpec:
     """What a network must know of its data and its process."""
 
     channels: int
@@ -24,7 +24,7 @@ class Interface:
 
 class Architecture(Settings):
     @abstractmethod
-    def build(self, interface: Interface) -> nn.Module:
+    def build(self, data_spec: DataSpec) -> nn.Module:
         """A module that is called like a denoiser, scales its own inputs, and returns its raw output.
 
         A network that learned its variance returns twice the channels; the second half is the mix, on [-1, 1].

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from pipeline.diffusion.denoiser import per_row, to_unit_range
 from pipeline.diffusion.sde import DDPM, EDM, VE
-from pipeline.networks.architectures.base import Architecture, Interface, pad_for_groups
+from pipeline.networks.architectures.base import Architecture, DataSpec, pad_for_groups
 from pipeline.networks.architectures.ddpm_timesteps import ChainInputs
 from pipeline.networks.extras import import_extra
 
@@ -45,37 +45,37 @@ class DiffusersArchitecture(Architecture):
                 raise ValueError(f"{key} has {len(levels):,} levels, and the limit is {MAX_LEVELS}")
         return config
 
-    def build(self, interface: Interface) -> nn.Module:
-        return DiffusersUNet(self, interface)
+    def build(self, data_spec: DataSpec) -> nn.Module:
+        return DiffusersUNet(self, data_spec)
 
 
 class DiffusersUNet(nn.Module):
-    def __init__(self, architecture: DiffusersArchitecture, interface: Interface) -> None:
+    def __init__(self, architecture: DiffusersArchitecture, data_spec: DataSpec) -> None:
         super().__init__()
         self.unet = import_extra("diffusers").UNet2DModel(**architecture.config)
-        self.interface = interface
+        self.data_spec = data_spec
         self.sign = -1 if architecture.negated else 1
-        self.outputs = interface.channels * (2 if architecture.learned_variance else 1)
+        self.outputs = data_spec.channels * (2 if architecture.learned_variance else 1)
         self.multiple = 2 ** (len(self.unet.down_blocks) - 1)
         coarsest = nn.ModuleList([self.unet.down_blocks[-1], self.unet.mid_block, self.unet.up_blocks[0]])
         norms = [layer for layer in coarsest.modules() if isinstance(layer, nn.GroupNorm)]
         self.group_width = min(norm.num_channels // norm.num_groups for norm in norms)
         self.time_embedding = self.unet.config.time_embedding_type
-        if self.time_embedding not in TIME_EMBEDDINGS.get(type(interface.sde), ()):
-            process = type(interface.sde).__name__
+        if self.time_embedding not in TIME_EMBEDDINGS.get(type(data_spec.sde), ()):
+            process = type(data_spec.sde).__name__
             raise ValueError(f'time_embedding_type "{self.time_embedding}" does not suit a {process} process')
-        if isinstance(interface.sde, DDPM):
-            self.chain = ChainInputs(interface.sde)
-            if self.time_embedding == "learned" and self.unet.config.num_train_timesteps < interface.sde.timesteps:
+        if isinstance(data_spec.sde, DDPM):
+            self.chain = ChainInputs(data_spec.sde)
+            if self.time_embedding == "learned" and self.unet.config.num_train_timesteps < data_spec.sde.timesteps:
                 raise ValueError("its num_train_timesteps is less than the scheduler's")
 
     def forward(self, noisy: Tensor, sigma: Tensor, label: Tensor | None = None) -> Tensor:
-        match self.interface.sde:
+        match self.data_spec.sde:
             case VE():
                 # These models live on [0, 1], where levels are half as large, and return the score itself.
                 return self._run(to_unit_range(noisy), sigma / 2) * per_row(sigma / 2)
             case EDM():
-                x = noisy / per_row(sigma**2 + self.interface.data_std**2).sqrt()
+                x = noisy / per_row(sigma**2 + self.data_spec.data_std**2).sqrt()
                 return self.sign * self._run(x, sigma.log() / 4)
             case _:
                 x, index = self.chain(noisy, sigma)

@@ -14,8 +14,8 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from pipeline.diffusion.denoiser import per_row
-from pipeline.diffusion.prediction import skip_and_out
-from pipeline.networks.architectures.base import Architecture, Interface
+from pipeline.diffusion.prediction import c_skip_c_out
+from pipeline.networks.architectures.base import Architecture, DataSpec
 from pipeline.networks.architectures.unet import Conditioned, Level, UNetArchitecture, Widths, zeroed
 
 _EMBEDDING = 64
@@ -34,8 +34,8 @@ class ShrinkageArchitecture(Architecture):
     widths: Widths
     blocks: int = Field(ge=1, le=16, description="Residual blocks in each level, on the way down and on the way up.")
 
-    def build(self, interface: Interface) -> nn.Module:
-        return Shrinkage(self, interface)
+    def build(self, data_spec: DataSpec) -> nn.Module:
+        return Shrinkage(self, data_spec)
 
     def is_local(self) -> bool:
         return True
@@ -59,11 +59,11 @@ class Shrinkage(Conditioned):
     synthesis: Tensor
     is_mean: Tensor
 
-    def __init__(self, architecture: ShrinkageArchitecture, interface: Interface) -> None:
-        super().__init__(_EMBEDDING, interface.classes)
-        self.interface, self.stride = interface, architecture.stride
+    def __init__(self, architecture: ShrinkageArchitecture, data_spec: DataSpec) -> None:
+        super().__init__(_EMBEDDING, data_spec.classes)
+        self.data_spec, self.stride = data_spec, architecture.stride
         self.multiple = 2 ** (len(architecture.widths) - 1)
-        side, channels, width = 2 * self.stride, interface.channels, architecture.widths[0]
+        side, channels, width = 2 * self.stride, data_spec.channels, architecture.widths[0]
         basis = torch.einsum("ac,uy,vx->auvcyx", _cosines(channels), _cosines(side), _cosines(side)).flatten(0, 2)
         # The windows of the blocks that share a pixel add up to 1.
         window = torch.sin(math.pi * (torch.arange(side) + 0.5) / side) ** 2
@@ -85,7 +85,7 @@ class Shrinkage(Conditioned):
         with torch.autocast(noisy.device.type, enabled=False):
             coefficients = F.conv2d(padded / level, self.analysis, stride=stride)
         # A block's mean is far above the noise, so it has its own scale, and is shrunk as a Gaussian's would be.
-        noise_share = level**2 / (level**2 + len(self.analysis) * self.interface.data_std**2)
+        noise_share = level**2 / (level**2 + len(self.analysis) * self.data_spec.data_std**2)
         scaled = coefficients * torch.where(self.is_mean, noise_share.sqrt(), 1)
         size = torch.log1p(scaled.square())
         seen = torch.cat([scaled * torch.rsqrt(1 + (scaled / _LARGEST_INPUT).square()), size], dim=1)
@@ -95,5 +95,5 @@ class Shrinkage(Conditioned):
         share = torch.where(self.is_mean, noise_share, 1 - fade * kept)
         with torch.autocast(noisy.device.type, enabled=False):
             eps = F.conv_transpose2d((fade * added).addcmul(share, coefficients), self.synthesis, stride=stride)
-        skip, out = skip_and_out(self.interface.prediction, level, self.interface.data_std)
+        skip, out = c_skip_c_out(self.data_spec.prediction, level, self.data_spec.data_std)
         return (1 - skip) / out * noisy - level / out * eps[:, :, stride : stride + height, stride : stride + width]

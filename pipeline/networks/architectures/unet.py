@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field, PositiveInt
 from torch import Tensor, nn
 
 from pipeline.diffusion.denoiser import per_row
-from pipeline.networks.architectures.base import Architecture, Interface, pad_to_multiple
+from pipeline.networks.architectures.base import Architecture, DataSpec, pad_to_multiple
 
 HEAD_WIDTH = 64
 
@@ -34,8 +34,8 @@ class UNetArchitecture(Architecture):
     attention: tuple[int, ...] = Field((), description="The levels that have self-attention; 0 is full size.")
     group_norm: bool = Field(True, description="Without this and attention, a pixel depends on its surroundings only.")
 
-    def build(self, interface: Interface) -> nn.Module:
-        return UNet(self, interface)
+    def build(self, data_spec: DataSpec) -> nn.Module:
+        return UNet(self, data_spec)
 
     def is_local(self) -> bool:
         return not (self.group_norm or self.attention)
@@ -130,14 +130,14 @@ class Conditioned(nn.Module):
 
 
 class UNet(Conditioned):
-    def __init__(self, architecture: UNetArchitecture, interface: Interface) -> None:
+    def __init__(self, architecture: UNetArchitecture, data_spec: DataSpec) -> None:
         width = architecture.widths[0]
-        super().__init__(4 * width, interface.classes)
-        self.data_std = interface.data_std
+        super().__init__(4 * width, data_spec.classes)
+        self.data_std = data_spec.data_std
         self.multiple = 2 ** (len(architecture.widths) - 1)
-        self.stem = nn.Conv2d(interface.channels, width, 3, padding=1)
+        self.stem = nn.Conv2d(data_spec.channels, width, 3, padding=1)
         self.levels = Level(architecture, 0, 4 * width)
-        self.head = zeroed(nn.Conv2d(width, interface.channels, 3, padding=1))
+        self.head = zeroed(nn.Conv2d(width, data_spec.channels, 3, padding=1))
 
     def forward(self, noisy: Tensor, sigma: Tensor, label: Tensor | None = None) -> Tensor:
         height, width = noisy.shape[2:]

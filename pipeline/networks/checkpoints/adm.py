@@ -15,14 +15,14 @@ from pipeline.networks.architectures.adm import ADMArchitecture, AttentionOrder
 from pipeline.networks.architectures.ddpm_timesteps import MAX_BETA, MAX_TIMESTEPS
 from pipeline.networks.checkpoints.hub import Folder
 from pipeline.networks.checkpoints.state_dict import read_state_dict
-from pipeline.networks.prior import Card, Prior, Side, read_json
+from pipeline.networks.prior import Prior, PriorConfig, Side, read_json
 from pipeline.settings import Settings, explain
 
 # deepinv stores its schedule among the weights.
 TABLES = ("sqrt_alphas_cumprod", "sqrt_1m_alphas_cumprod")
 
 
-class Unrecorded(Settings):
+class ADMOverrides(Settings):
     """What shapes cannot tell. The defaults are those of DPS's checkpoints and of ADM's unconditional ones."""
 
     size: Side = 256
@@ -66,16 +66,18 @@ def load_adm(path: Path) -> Prior:
             "For a prior of ours or a diffusers model, give the folder."
         ) from error
     try:
-        stated = Unrecorded.model_validate(read_json(folder.read(beside.name), str(beside)) if beside.is_file() else {})
+        stated = ADMOverrides.model_validate(
+            read_json(folder.read(beside.name), str(beside)) if beside.is_file() else {}
+        )
     except ValidationError as error:
-        raise Refused(f"{beside}: {explain(error, [Unrecorded])}") from error
+        raise Refused(f"{beside}: {explain(error, [ADMOverrides])}") from error
     try:
         network = ADMArchitecture(
             **shape,
             **stated.model_dump(include={"head_width", "heads", "attention_order"}),
             time_scale=1000 / stated.timesteps if stated.rescale_timesteps else 1,
         )
-        card = Card(
+        card = PriorConfig(
             network=network,
             sde=stated.process(network.learned_variance),
             prediction=stated.prediction,

@@ -13,7 +13,7 @@ from pipeline.networks.checkpoints.diffusers_scheduler import read_scheduler
 from pipeline.networks.checkpoints.hub import Folder
 from pipeline.networks.checkpoints.state_dict import read_state_dict
 from pipeline.networks.extras import import_extra
-from pipeline.networks.prior import Card, DataStatistics, Prior, read_json, weight_shapes
+from pipeline.networks.prior import DataStatistics, Prior, PriorConfig, read_json, weight_shapes
 from pipeline.settings import explain
 
 INDEX = "model_index.json"
@@ -74,7 +74,7 @@ def _refuse_other_parts(folder: Folder) -> None:
         )
 
 
-def _card(folder: Folder, config: dict[str, Any], scheduler: dict[str, Any]) -> Card:
+def _card(folder: Folder, config: dict[str, Any], scheduler: dict[str, Any]) -> PriorConfig:
     training = read_scheduler(scheduler)
     channels, outputs = config.get("in_channels", 3), config.get("out_channels", 3)
     if outputs != channels * (2 if training.variance_type.startswith("learned") else 1):
@@ -85,7 +85,7 @@ def _card(folder: Folder, config: dict[str, Any], scheduler: dict[str, Any]) -> 
     size = config.get("sample_size")
     if size is None:
         raise ValueError("config.json has no sample_size. Add the size of the training images")
-    return Card(
+    return PriorConfig(
         network=DiffusersArchitecture(
             config=arguments_for(import_extra("diffusers").UNet2DModel, config),
             learned_variance=training.variance_type == "learned_range",

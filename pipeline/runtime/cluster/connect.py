@@ -20,15 +20,15 @@ from pipeline.errors import Refused, Stopped
 from pipeline.runtime.cluster.ray_compat import kill_local_ray_at_shutdown, node_warnings
 from pipeline.runtime.cluster.requirements import NodeRequirements
 from pipeline.runtime.cluster.resources import Engine, Node, Plan
-from pipeline.runtime.cluster.supervisor import own_errors, prepare_conductor
-from pipeline.runtime.console import duration, native_messages_hidden, say
+from pipeline.runtime.cluster.supervisor import own_errors, prepare_supervisor
+from pipeline.runtime.console import duration, log, native_messages_hidden
 from pipeline.runtime.signals import sheltered_from_sigterm
 
 LOOK_SECONDS = 1.0
 WAIT_FOR_NODES_SECONDS = 600
 
 
-class Shrunk(Exception):
+class ClusterShrank(Exception):
     """The nodes that are left cannot hold the plan's workers."""
 
 
@@ -97,13 +97,13 @@ class Cluster:
             (node,) = self.nodes
             self._init(address="local", num_cpus=node.cpus, num_gpus=node.gpus, include_dashboard=False)
             kill_local_ray_at_shutdown()
-        prepare_conductor()
+        prepare_supervisor()
 
     @contextmanager
     def leased(self, key: str, folder: Location, what: str) -> Iterator[Lease]:
         """Take the lease on the folder that `key` names. Meanwhile, each worker must see that lease before it works."""
         before = self.requirements
-        with leased(folder, what, say) as lease:
+        with leased(folder, what, log) as lease:
             self.requirements = before.with_output(key, folder, lease.claim)
             try:
                 yield lease
@@ -124,11 +124,11 @@ class Cluster:
             _check_on_every_node(NodeRequirements(self.requirements.inputs))
 
     def check_room(self, plan: Plan) -> None:
-        """Raise `Shrunk` if the plan no longer fits. This may be called often."""
+        """Raise `ClusterShrank` if the plan no longer fits. This may be called often."""
         if time.monotonic() - self._looked > LOOK_SECONDS:
             self._looked, self.nodes = time.monotonic(), live_nodes()
             if not plan.fits(self.nodes):
-                raise Shrunk
+                raise ClusterShrank
 
     def has_grown(self, plan: Plan, wanted: Plan) -> bool:
         """Whether the nodes that `check_room` saw last hold more of the wanted plan than `plan` uses."""
@@ -142,10 +142,10 @@ class Cluster:
             self.nodes = live_nodes()
             if plan := wanted.within(self.nodes):
                 if plan != current:
-                    say(f"A node is {'back' if plan.size > current.size else 'gone'}. Going on with {plan}.")
+                    log(f"A node is {'back' if plan.size > current.size else 'gone'}. Going on with {plan}.")
                 return plan
             if not said:
-                say(f"No node can hold a worker. Waiting up to {duration(WAIT_FOR_NODES_SECONDS)} for one.")
+                log(f"No node can hold a worker. Waiting up to {duration(WAIT_FOR_NODES_SECONDS)} for one.")
             said = True
             tick()
             time.sleep(LOOK_SECONDS)

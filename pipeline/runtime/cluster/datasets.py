@@ -12,10 +12,10 @@ from ray.data import ActorPoolStrategy, DataContext, Dataset, Datasource, ReadTa
 from ray.data.block import BlockMetadata
 
 from pipeline.errors import Stopped
-from pipeline.runtime.cluster.events import Board
+from pipeline.runtime.cluster.events import EventQueue
 from pipeline.runtime.cluster.ray_compat import FrugalExecution
 from pipeline.runtime.cluster.resources import READER_CPUS, Plan
-from pipeline.runtime.cluster.supervisor import conducted, own_error, whole_message
+from pipeline.runtime.cluster.supervisor import own_error, supervised, whole_message
 
 MAX_READER_DEATHS = 3
 
@@ -63,9 +63,9 @@ def _pack(value: object) -> pa.Table:
     return pa.table({"value": pa.array([pickle.dumps(value)], pa.large_binary())})
 
 
-def _packed(reader: Callable[[], Iterable[object]], number: int, board: Board) -> Iterator[pa.Table]:
+def _packed(reader: Callable[[], Iterable[object]], number: int, events: EventQueue) -> Iterator[pa.Table]:
     # Ray Data runs a dead reader again, without limit.
-    with board.attempt(f"reader {number}") as deaths:
+    with events.attempt(f"reader {number}") as deaths:
         if deaths >= MAX_READER_DEATHS:
             raise Stopped(f"Reading one part of the input ended its process {deaths} times. It may need more memory.")
         yield from map(_pack, reader())
@@ -87,9 +87,9 @@ class _Actor:
 
 
 def _produce(
-    readers: Sequence[Callable[[], Iterable[object]]], at_once: int, board: Board, pool: Pool | None
+    readers: Sequence[Callable[[], Iterable[object]]], at_once: int, events: EventQueue, pool: Pool | None
 ) -> Iterator[bytes]:
-    dataset = stream([partial(_packed, reader, number, board) for number, reader in enumerate(readers)], at_once)
+    dataset = stream([partial(_packed, reader, number, events) for number, reader in enumerate(readers)], at_once)
     # Ray Data would merge blocks up to this size, and a small input would then reach one worker only.
     dataset.context.target_max_block_size = 1
     if pool:
@@ -113,10 +113,10 @@ def _produce(
 def stream_values(
     readers: Sequence[Callable[[], Iterable[object]]],
     at_once: int,
-    board: Board,
+    events: EventQueue,
     pool: Pool | None = None,
     tick: Callable[[], None] = lambda: None,
 ) -> Generator[Any, None, None]:
     """What the readers yield, or what the pool makes of it, in any order. Each value is a task of its own."""
-    with closing(conducted(partial(_produce, readers, at_once, board, pool), tick)) as values:
+    with closing(supervised(partial(_produce, readers, at_once, events, pool), tick)) as values:
         yield from map(pickle.loads, values)

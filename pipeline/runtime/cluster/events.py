@@ -1,4 +1,4 @@
-"""A notice board between workers and the driver, which alone talks to the terminal and to MLflow."""
+"""A queue of events from the workers to the driver, which alone talks to the terminal and to MLflow."""
 
 import pickle
 from collections import defaultdict
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from pipeline.runtime.console import say
+from pipeline.runtime.console import log
 
 POLL_SECONDS = 0.3
 
@@ -28,10 +28,10 @@ class _State:
         self._open: dict[str, list[str]] = defaultdict(list)
         self._halted = False
 
-    def post(self, event: bytes) -> None:
+    def put(self, event: bytes) -> None:
         self._events.append(event)
 
-    def take(self) -> list[bytes]:
+    def drain(self) -> list[bytes]:
         events, self._events = self._events, []
         return events
 
@@ -50,31 +50,31 @@ class _State:
         return self._halted
 
 
-class Board:
-    """A handle that can be sent to workers. The board lives on the driver's node, and as long as its handles."""
+class EventQueue:
+    """A handle that can be sent to workers. The queue lives on the driver's node, and as long as its handles."""
 
     def __init__(self) -> None:
         self._state = ray.remote(num_cpus=0, scheduling_strategy=on_this_node())(_State).remote()
         self._said: set[_Notice] = set()
 
-    def post(self, event: object, wait: bool = False) -> None:
+    def put(self, event: object, wait: bool = False) -> None:
         """Wait for an event that must arrive even if this process ends next."""
-        # As bytes, so that the board need not import the event's module, and torch with it.
-        posted = self._state.post.remote(pickle.dumps(event))
+        # As bytes, so that the queue need not import the event's module, and torch with it.
+        sent = self._state.put.remote(pickle.dumps(event))
         if wait:
-            ray.get(posted)
+            ray.get(sent)
 
     def notify(self, text: str) -> None:
         """Have the driver tell the user this, once, however many workers say it."""
-        self.post(_Notice(text), wait=True)
+        self.put(_Notice(text), wait=True)
 
-    def take(self) -> list[Any]:
+    def drain(self) -> list[Any]:
         """The events since the last call. Notices are printed instead."""
-        events = [pickle.loads(event) for event in ray.get(self._state.take.remote())]
+        events = [pickle.loads(event) for event in ray.get(self._state.drain.remote())]
         for event in events:
             if isinstance(event, _Notice) and event not in self._said:
                 self._said.add(event)
-                say(event.text)
+                log(event.text)
         return [event for event in events if not isinstance(event, _Notice)]
 
     def halt(self) -> None:

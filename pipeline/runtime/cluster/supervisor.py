@@ -24,7 +24,7 @@ _idle: dict[str, list[Any]] = defaultdict(list)
 """By connection to Ray. Their imports take seconds, so they serve one piece of work after another."""
 
 
-class _Conductor:
+class _Supervisor:
     def __init__(self) -> None:
         importlib.import_module("ray.data")
         self._values: Iterator[Any] = iter(())
@@ -40,34 +40,34 @@ class _Conductor:
         return []
 
 
-def prepare_conductor() -> list[Any]:
+def prepare_supervisor() -> list[Any]:
     """Start one ahead of its use."""
     context = ray.get_runtime_context()
     idle = _idle[context.get_node_id() + context.get_job_id()]
     if not idle:
-        idle.append(ray.remote(num_cpus=0, scheduling_strategy=on_this_node())(_Conductor).remote())
+        idle.append(ray.remote(num_cpus=0, scheduling_strategy=on_this_node())(_Supervisor).remote())
     return idle
 
 
-def conducted(produce: Callable[[], Iterator[Any]], tick: Callable[[], None]) -> Generator[Any, None, None]:
+def supervised(produce: Callable[[], Iterator[Any]], tick: Callable[[], None]) -> Generator[Any, None, None]:
     """What the generator `produce` yields there. While it is awaited, `tick` is called several times a second."""
-    idle = prepare_conductor()
-    conductor = idle.pop()
+    idle = prepare_supervisor()
+    supervisor = idle.pop()
     try:
         with own_errors():
-            begun, coming = conductor.begin.remote(produce), conductor.next.remote()
+            begun, coming = supervisor.begin.remote(produce), supervisor.next.remote()
             while True:
                 tick()
                 if ray.wait([coming], timeout=POLL_SECONDS)[0]:
                     _, values = ray.get([begun, coming])
                     if not values:
                         break
-                    coming = conductor.next.remote()
+                    coming = supervisor.next.remote()
                     yield values[0]
     except BaseException:
-        ray.kill(conductor)
+        ray.kill(supervisor)
         raise
-    idle.append(conductor)
+    idle.append(supervisor)
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:

@@ -8,7 +8,7 @@ from urllib.parse import quote, urlsplit
 from sqlalchemy import make_url
 
 from pipeline.errors import Refused
-from pipeline.runtime.places import durable, home
+from pipeline.runtime.places import home, persistent_path
 
 _SQLITE = "sqlite:///"
 
@@ -36,7 +36,7 @@ def local_database(uri: str, variable: str) -> Path | None:
     """The file that a SQLite URI names, and None for a server. A folder is refused."""
     if uri.startswith(_SQLITE):
         database = Path(make_url(uri).database or "").absolute()
-        durable(str(database.parent), f"the folder of {variable}")
+        persistent_path(str(database.parent), f"the folder of {variable}")
         return database
     if urlsplit(uri).scheme in ("", "file") and uri not in ("databricks", "databricks-uc"):
         raise Refused(f"{variable} is {uri}, a folder, which has no registry. Use http://… or sqlite:///….")

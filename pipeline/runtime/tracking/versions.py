@@ -68,7 +68,7 @@ def register(run: Run, name: str, folder: str, tags: Mapping[str, str]) -> tuple
     number = version_of(run, name, folder, tags)
     champion = champion_of(run.client, name)
     if champion is None:
-        crown(run.client, name, number)
+        set_champion(run.client, name, number)
     return f"models:/{name}/{number}", champion in (None, number)
 
 
@@ -83,7 +83,7 @@ def record_scores(run: Run, model: str, found: Mapping[str, float | str]) -> Non
             run.client.set_model_version_tag(name, number, f"evaluate.{key}", str(value))
 
 
-def crown(client: MlflowClient, name: str, number: int) -> int | None:
+def set_champion(client: MlflowClient, name: str, number: int) -> int | None:
     """Make this version the champion, and the one that it replaces `previous`. Gives that one's number."""
     champion = champion_of(client, name)
     if champion != number:

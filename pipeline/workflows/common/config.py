@@ -18,7 +18,7 @@ from pipeline.settings import Settings
 if TYPE_CHECKING:
     from pipeline.runtime.cluster.connect import Cluster
 
-Place = Annotated[
+PathOrUri = Annotated[
     str,
     Field(min_length=1),
     BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value),

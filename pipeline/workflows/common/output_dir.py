@@ -12,8 +12,8 @@ from pipeline.data.storage.location import Location
 from pipeline.errors import Refused
 from pipeline.inference.engine.worker import PROCESS_ENDED
 from pipeline.runtime.cluster.connect import Cluster
-from pipeline.runtime.console import quiet, say, without_secrets
-from pipeline.runtime.places import can_track, durable
+from pipeline.runtime.console import log, quiet, without_secrets
+from pipeline.runtime.places import can_track, persistent_path
 from pipeline.runtime.tracking import registry
 from pipeline.workflows.common.config import Config
 
@@ -25,7 +25,7 @@ class Output:
     """Nothing is written before `claimed`."""
 
     def __init__(self, text: str, job: str) -> None:
-        self.folder = durable(text, "output")
+        self.folder = persistent_path(text, "output")
         self._earlier = read_manifest(self.folder, job) or {}
         self._manifest: dict[str, Any] = {"job": job}
         self._input: Location | None = None
@@ -37,7 +37,7 @@ class Output:
         if earlier.get("given") == given and model.startswith("models:"):
             now = registry.resolve(model)
             if now != earlier["uri"]:
-                say(f"{model} has moved to {now}. This output keeps {earlier['uri']}, which it was started with.")
+                log(f"{model} has moved to {now}. This output keeps {earlier['uri']}, which it was started with.")
             model = earlier["uri"]
         pinned = registry.pin(model)
         self._manifest["model"] = {"given": given, "uri": pinned.uri, "digest": pinned.digest}
@@ -106,7 +106,7 @@ class Output:
             if cluster.engine == "auto" and (lease.after_crash or (store and _a_row_ended_its_process(store))):
                 cluster.engine = "ray"
             if tracked and not can_track():
-                say("MLFLOW_TRACKING_URI is not set, so this submitted job is not tracked.")
+                log("MLFLOW_TRACKING_URI is not set, so this submitted job is not tracked.")
             with ExitStack() as self._cleanup:
                 self._config, self._tracked, self._run = config, tracked and can_track(), None
                 # A rerun that finds nothing to do need not wait seconds for MLflow.

@@ -7,9 +7,9 @@ from dataclasses import asdict, dataclass, field, replace
 from pipeline.configuration import to_yaml
 from pipeline.data.results.manifest import REPORT, RESULTS, SUMMARY, read_json, write_json
 from pipeline.data.storage.location import Location
-from pipeline.evaluation.findings import LABELS, Findings
+from pipeline.evaluation.findings import LABELS, ResultStats
 from pipeline.evaluation.report.render import Metric, Report, Section, render
-from pipeline.inference.engine.pool_job import Tally
+from pipeline.inference.engine.pool_job import RunStats
 from pipeline.runtime.cluster.resources import Plan
 from pipeline.runtime.console import count, duration
 from pipeline.version import __version__
@@ -42,7 +42,7 @@ class BatchSummary(Summary):
 
 
 @dataclass(frozen=True)
-class Remarks:
+class SummaryNotes:
     """What only `restore` has to add."""
 
     images: Location | None = None
@@ -59,10 +59,10 @@ class Remarks:
         return lines + ([f"Images:  {self.images}"] if self.images else [])
 
 
-def headline(verb: str, noun: str, tally: Tally, ok: int, seconds: float) -> str:
-    if not tally.new:
+def headline(verb: str, noun: str, stats: RunStats, ok: int, seconds: float) -> str:
+    if not stats.new:
         return f"Nothing to do: {count(ok, noun)} {'was' if ok == 1 else 'were'} done before."
-    before = f", of which {tally.skipped:,} before this run" if tally.skipped else ""
+    before = f", of which {stats.skipped:,} before this run" if stats.skipped else ""
     return f"{verb} {count(ok, noun)}{before}, in {duration(seconds)}."
 
 
@@ -72,7 +72,7 @@ def _metric_line(metrics: Mapping[str, float]) -> Iterable[str]:
     return ["  " + each for each in (parts if len(parts) > 4 else [", ".join(parts)]) if each]
 
 
-def _tells_of(summary: Location, findings: Findings) -> bool:
+def _tells_of(summary: Location, findings: ResultStats) -> bool:
     """A job that was killed at its end leaves an older one."""
     if not summary.exists():
         return False
@@ -89,26 +89,26 @@ def publish(
     verb: str,
     config: RayConfig,
     output: Output,
-    findings: Findings,
+    findings: ResultStats,
     sections: Sequence[Section],
     *,
     model: str,
     plan: Plan,
-    tally: Tally,
+    stats: RunStats,
     began: float,
-    remarks: Remarks = Remarks(),
+    remarks: SummaryNotes = SummaryNotes(),
 ) -> BatchSummary:
     seconds, rows = time.monotonic() - began, findings.ok + findings.failed
-    counts = {"rows": rows, "ok": findings.ok, "failed": findings.failed, "skipped": tally.skipped}
+    counts = {"rows": rows, "ok": findings.ok, "failed": findings.failed, "skipped": stats.skipped}
     counts |= {"flagged": findings.flagged, "ignored": remarks.ignored} if job == "restore" else {}
     folder = output.folder
     summary, page = folder / SUMMARY, folder / REPORT
     # A run that found nothing to do leaves the record of the one that did the work.
-    if changed := bool(tally.new) or not (page.exists() and _tells_of(summary, findings)):
+    if changed := bool(stats.new) or not (page.exists() and _tells_of(summary, findings)):
         facts = {
             "Model": model,
             "Rows": f"{findings.ok:,} ok, {findings.failed:,} failed",
-            "Time": f"{duration(seconds)} on {tally.plan or plan}",
+            "Time": f"{duration(seconds)} on {stats.plan or plan}",
             "Output": str(folder),
         }
         metrics = [
@@ -132,21 +132,21 @@ def publish(
             "groups": [asdict(group) for group in findings.groups],
             **findings.tables,
             "seconds": seconds,
-            "solve_seconds": tally.seconds,
+            "solve_seconds": stats.seconds,
             **({} if remarks.seconds_left is None else {"seconds_left": remarks.seconds_left}),
-            "rows_by_worker": sorted(tally.rows_by_worker.values(), reverse=True),
+            "rows_by_worker": sorted(stats.rows_by_worker.values(), reverse=True),
             "config": config.recorded().model_dump(mode="json"),
         }
         write_json(summary, content)
     if run := output.mlflow_run(needed=changed):
         run.log_results({**findings.metrics, **counts}, {SUMMARY: summary.read(), REPORT: page.read()})
-    text = [headline(verb, "image", tally, findings.ok, seconds), *_metric_line(findings.metrics), *findings.notes]
+    text = [headline(verb, "image", stats, findings.ok, seconds), *_metric_line(findings.metrics), *findings.notes]
     text += remarks.lines()
     text += [f"Model:   {model}", *([f"Results: {folder / RESULTS}"] if job != "evaluate" else []), f"Report:  {page}"]
     return BatchSummary(
         output=str(folder),
         ok=findings.ok,
-        skipped=tally.skipped,
+        skipped=stats.skipped,
         failed=findings.failed,
         failures=tuple(findings.failures),
         too_many_failed=not config.tolerates(findings.failed, rows),

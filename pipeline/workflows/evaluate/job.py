@@ -16,33 +16,39 @@ from pipeline.evaluation.distances import LEAST_ROWS
 from pipeline.evaluation.features import DINOV2, Features
 from pipeline.inference.engine.batching import Batching, Reader
 from pipeline.inference.engine.pool import run_pool
-from pipeline.inference.engine.pool_job import Tally
-from pipeline.inference.engine.worker import Cells, Work
+from pipeline.inference.engine.pool_job import RunStats
+from pipeline.inference.engine.worker import BatchTask, Record
 from pipeline.inference.tasks.records import ResultRows
-from pipeline.inference.tasks.sample import Sampling
-from pipeline.inference.tasks.score import MetricName, Scoring
-from pipeline.networks.prior import Card
-from pipeline.runtime.console import Meter, say
+from pipeline.inference.tasks.sample import SampleTask
+from pipeline.inference.tasks.score import MetricName, ScoreTask
+from pipeline.networks.prior import PriorConfig
+from pipeline.runtime.console import ProgressBar, log
 from pipeline.runtime.tracking import versions
-from pipeline.workflows.common.config import IMAGES, MODEL, BatchConfig, Place, started
+from pipeline.workflows.common.config import IMAGES, MODEL, BatchConfig, PathOrUri, started
 from pipeline.workflows.common.output_dir import Output
 from pipeline.workflows.common.summary import BatchSummary, publish
-from pipeline.workflows.evaluate.samples import DISTANCES, Describing, add_distances, add_nearest, sample_section
-from pipeline.workflows.train.session import find_apart
+from pipeline.workflows.evaluate.samples import (
+    DISTANCES,
+    DescribeSamplesTask,
+    add_distances,
+    add_nearest,
+    sample_section,
+)
+from pipeline.workflows.train.session import find_external
 
 SHARE = 1024
 USUAL_SAMPLES, MAX_COMPARED = 5000, 100_000
 
 
 class EvaluateConfig(BatchConfig):
-    model: Place = Field(description=MODEL)
-    input: Place = Field(description=IMAGES)
-    output: Place = Field(description="The folder for summary.json and report.html.")
+    model: PathOrUri = Field(description=MODEL)
+    input: PathOrUri = Field(description=IMAGES)
+    output: PathOrUri = Field(description="The folder for summary.json and report.html.")
     metrics: tuple[MetricName, ...] = Field(("denoising_error",), min_length=1, description="What to measure.")
     size: int | None = Field(
         None, ge=3, le=2048, description="Height and width to score at, to compare priors. By default, the prior's own."
     )
-    training: Place | None = Field(None, description="The prior's training images, to find each sample's nearest.")
+    training: PathOrUri | None = Field(None, description="The prior's training images, to find each sample's nearest.")
     samples: int | None = Field(
         None,
         ge=LEAST_ROWS,
@@ -50,7 +56,7 @@ class EvaluateConfig(BatchConfig):
         description=f"How many to draw, if any. By default, half as many as images, up to {USUAL_SAMPLES:,}.",
     )
     sampler: AnySampler = Field(DPMSolver(), description="How they are drawn.")
-    features: Place = Field(DINOV2, description="The DINOv2 model of the two distances: on the Hub, or a folder.")
+    features: PathOrUri = Field(DINOV2, description="The DINOv2 model of the two distances: on the Hub, or a folder.")
     batch_size: PositiveInt | Literal["auto"] = Field("auto", description="Images that a worker scores at once.")
     limit: PositiveInt | None = Field(None, description="Only the first so many images, which may all be of one class.")
 
@@ -61,7 +67,7 @@ def evaluate(config: EvaluateConfig) -> BatchSummary:
     with started(config) as cluster:
         output = Output(config.output, "evaluate")
         source = find_images(output.read_from(config.input), output.folder).first(config.limit)
-        training = find_apart(config.training, "training")
+        training = find_external(config.training, "training")
         distances = [name for name in DISTANCES if name in config.metrics]
         count = config.samples or min(USUAL_SAMPLES, max(LEAST_ROWS, source.count // 2)) if distances or training else 0
         plan = config.plan(cluster, most=max(count, source.count)).exact()
@@ -74,13 +80,15 @@ def evaluate(config: EvaluateConfig) -> BatchSummary:
         if features:
             features.check()
         inputs = {"input": source} | ({"training": training} if training else {})
-        first = {key: each.root / each.pieces[0].name for key, each in inputs.items()}
+        first = {key: each.root / each.chunks[0].name for key, each in inputs.items()}
         cluster.start(first, {"output": output.folder}, config.plugins)
         for note in (note for each in inputs.values() for note in each.notes):
-            say(note)
+            log(note)
 
-        def on_workers(readers: Sequence[Reader], work: Work, meter: Meter) -> tuple[list[Cells], Tally]:
-            rows: list[Cells] = []
+        def on_workers(
+            readers: Sequence[Reader], work: BatchTask, progress_bar: ProgressBar
+        ) -> tuple[list[Record], RunStats]:
+            rows: list[Record] = []
             return rows, run_pool(
                 readers,
                 work,
@@ -88,19 +96,23 @@ def evaluate(config: EvaluateConfig) -> BatchSummary:
                 prior=model.prior,
                 cluster=cluster,
                 plan=plan,
-                meter=meter,
+                progress_bar=progress_bar,
             )
 
         with output.claimed(config, cluster, None):
             batching = Batching.of(config.batch_size, plan, source.count).of_rows_with(size[0] * size[1])
             readers = [partial(batching.pictures, source.root, share, False) for share in source.shares(SHARE)]
-            work = Scoring(config.metrics, config.seed, size, features, thumbnails=bool(training))
-            scores, tally = on_workers(readers, work, Meter("Evaluating", source.count, "images"))
+            work = ScoreTask(config.metrics, config.seed, size, features, thumbnails=bool(training))
+            scores, stats = on_workers(readers, work, ProgressBar("Evaluating", source.count, "images"))
             findings, real, sections = work.findings(scores), [row for row in scores if "error" not in row], []
             if count and len(real) >= (2 * LEAST_ROWS if distances else 1):
-                drawing = Sampling(config.sampler, size, None, None, 1, None, True, config.seed, ResultRows("", "png"))
+                drawing = SampleTask(
+                    config.sampler, size, None, None, 1, None, True, config.seed, ResultRows("", "png")
+                )
                 draws = partial(Batching.of(config.batch_size, plan, count).draws, range(count), size[0] * size[1])
-                samples, _ = on_workers([draws], Describing(drawing, features), Meter("Sampling", count, "images"))
+                samples, _ = on_workers(
+                    [draws], DescribeSamplesTask(drawing, features), ProgressBar("Sampling", count, "images")
+                )
                 samples.sort(key=lambda row: row["id"])
                 # Leaving out the samples that went wrong would flatter the prior.
                 for row in (row for row in samples if "error" in row):
@@ -127,7 +139,7 @@ def evaluate(config: EvaluateConfig) -> BatchSummary:
                 sections,
                 model=model.label,
                 plan=plan,
-                tally=tally,
+                stats=stats,
                 began=began,
             )
 
@@ -138,7 +150,7 @@ def _settings(config: EvaluateConfig, samples: int) -> dict[str, Any]:
     return config.recorded().model_dump(mode="json", include=keys) | {"metrics": sorted(set(config.metrics))}
 
 
-def _check(config: EvaluateConfig, card: Card, images: int, distances: bool) -> None:
+def _check(config: EvaluateConfig, card: PriorConfig, images: int, distances: bool) -> None:
     if distances and not 2 * LEAST_ROWS <= images <= MAX_COMPARED:
         raise Refused(
             f"input has {images:,} images, but the distances take {2 * LEAST_ROWS} to {MAX_COMPARED:,}. "

@@ -9,41 +9,41 @@ from pipeline.data.datasets.sources import ImageSource
 from pipeline.errors import BadRow
 from pipeline.evaluation.distances import frechet_distance, kernel_distance
 from pipeline.evaluation.features import Features
-from pipeline.evaluation.findings import Findings
+from pipeline.evaluation.findings import ResultStats
 from pipeline.evaluation.metrics import mean_and_interval
 from pipeline.evaluation.report.render import Item, Section
 from pipeline.inference.engine.batching import Draw
-from pipeline.inference.engine.worker import Bench, Cells
+from pipeline.inference.engine.worker import Record, WorkerContext
 from pipeline.inference.tasks.nearest import nearest, picture_of, thumbnail
 from pipeline.inference.tasks.records import NOT_FINITE
-from pipeline.inference.tasks.sample import Sampling
+from pipeline.inference.tasks.sample import SampleTask
 
 DISTANCES = {"frechet_distance": frechet_distance, "kernel_distance": kernel_distance}
 SHOWN_SAMPLES, SHOWN_PAIRS = 32, 12
 
 
 @dataclass(frozen=True)
-class Describing:
+class DescribeSamplesTask:
     """What a worker does with a batch of samples to draw. Only what the metrics need comes back."""
 
-    sampling: Sampling
+    sampling: SampleTask
     features: Features | None
 
-    def __call__(self, rows: Sequence[Draw], bench: Bench) -> list[Cells]:
-        images = self.sampling.images(rows, bench).clip(0, 1)
+    def __call__(self, rows: Sequence[Draw], context: WorkerContext) -> list[Record]:
+        images = self.sampling.images(rows, context).clip(0, 1)
         if not np.isfinite(images).all():
             raise BadRow(NOT_FINITE)
-        features = self.features(images, bench.device).cpu().numpy() if self.features else [None] * len(rows)
+        features = self.features(images, context.device).cpu().numpy() if self.features else [None] * len(rows)
         return [
             {"id": row.id, "features": own, "thumbnail": thumbnail(image, len(image), max(image.shape[1:]))}
             for row, image, own in zip(rows, images, features, strict=True)
         ]
 
-    def failed(self, row: Draw, cause: str) -> Cells:
+    def failed(self, row: Draw, cause: str) -> Record:
         return {"id": row.id, "error": cause}
 
 
-def add_distances(findings: Findings, names: Sequence[str], samples: list[Cells], real: list[Cells]) -> None:
+def add_distances(findings: ResultStats, names: Sequence[str], samples: list[Record], real: list[Record]) -> None:
     """Some real images stand in for the samples to give the floor, and both are compared with the others."""
     # In the order of their digests, which is random, however the dataset is sorted.
     features = np.stack([row["features"] for row in sorted(real, key=lambda row: row["digest"])])
@@ -59,7 +59,12 @@ def add_distances(findings: Findings, names: Sequence[str], samples: list[Cells]
 
 
 def add_nearest(
-    findings: Findings, training: ImageSource, samples: list[Cells], real: list[Cells], side: int, cores: int | None
+    findings: ResultStats,
+    training: ImageSource,
+    samples: list[Record],
+    real: list[Record],
+    side: int,
+    cores: int | None,
 ) -> Section:
     """Held-out images show how near a training image is by chance."""
     queries = [*samples, *sorted(real, key=lambda row: row["digest"])[: len(samples)]]
@@ -90,6 +95,6 @@ def add_nearest(
     )
 
 
-def sample_section(samples: list[Cells]) -> Section:
+def sample_section(samples: list[Record]) -> Section:
     items = [Item(str(row["id"]), {"Sample": row["thumbnail"] / 255}, {}) for row in samples[:SHOWN_SAMPLES]]
     return Section("Samples", f"The first {len(items):,} of {len(samples):,}.", items)

@@ -9,7 +9,7 @@ from pipeline.inverse.operators import AnyOperator
 from pipeline.inverse.solvers import AnySolver, Auto
 from pipeline.inverse.tiling import LEAST_SIDE
 from pipeline.networks.loading import PHOTO
-from pipeline.workflows.common.config import MODEL, BatchConfig, Place
+from pipeline.workflows.common.config import MODEL, BatchConfig, PathOrUri
 from pipeline.workflows.common.operator_files import KERNEL
 
 
@@ -19,19 +19,21 @@ def _spelt(name: Any) -> Any:
 
 
 class RestoreConfig(BatchConfig):
-    input: Place = Field(
+    input: PathOrUri = Field(
         description="An archive of image files, or measurements in Parquet: a file, folder or pattern."
     )
-    output: Place = Field(description="The folder for images/, results/, summary.json and report.html.")
-    model: Place = Field(PHOTO, description=MODEL)
+    output: PathOrUri = Field(description="The folder for images/, results/, summary.json and report.html.")
+    model: PathOrUri = Field(PHOTO, description=MODEL)
     solver: AnySolver = Field(Auto(), description="How each row is solved.")
     operator: AnyOperator | None = Field(None, description="The damage besides noise, unless a row names its own.")
     noise: AnyNoise | None = Field(
         None, description="Unless a row names its own. In an archive, it is by default estimated for each image."
     )
     strength: float = Field(1.0, ge=0, le=100, description="Multiplies the noise level. 0.5 keeps more grain, 2 less.")
-    masks: Place | None = Field(None, description="A folder that mirrors the archive, white where an image is damaged.")
-    kernel: Place | None = Field(None, description=f"{KERNEL} It serves a whole archive.")
+    masks: PathOrUri | None = Field(
+        None, description="A folder that mirrors the archive, white where an image is damaged."
+    )
+    kernel: PathOrUri | None = Field(None, description=f"{KERNEL} It serves a whole archive.")
     samples: int = Field(
         1, ge=1, le=10_000, description="Draws for each row. With several, the result is their mean, with a spread map."
     )

@@ -15,21 +15,21 @@ from pipeline.data.results.schemas import result_schema
 from pipeline.data.results.store import RowStore
 from pipeline.data.storage.location import Listing, files_below, list_input
 from pipeline.errors import BadRow, Refused
-from pipeline.evaluation.findings import Findings
+from pipeline.evaluation.findings import ResultStats
 from pipeline.evaluation.report.before_after import archive_sections
 from pipeline.evaluation.report.render import Section
 from pipeline.inference.engine.batching import Batching, Reader
-from pipeline.inference.engine.worker import Cells, Work
-from pipeline.inference.tasks.folder_reader import Originals
+from pipeline.inference.engine.worker import BatchTask, Record
+from pipeline.inference.tasks.folder_reader import FolderReader
 from pipeline.inference.tasks.problems import implied_operator
 from pipeline.inference.tasks.records import ResultRows
-from pipeline.inference.tasks.restore_files import Archiving
-from pipeline.inference.tasks.restore_image import Mending
-from pipeline.networks.prior import Card
-from pipeline.runtime.console import say
+from pipeline.inference.tasks.restore_files import RestoreFilesTask
+from pipeline.inference.tasks.restore_image import ImageRestorer
+from pipeline.networks.prior import PriorConfig
+from pipeline.runtime.console import log
 from pipeline.workflows.common.operator_files import digests, read_given
 from pipeline.workflows.common.output_dir import Output
-from pipeline.workflows.common.summary import Remarks
+from pipeline.workflows.common.summary import SummaryNotes
 from pipeline.workflows.restore.config import RestoreConfig
 
 SHARE = 512
@@ -50,19 +50,19 @@ class ArchiveInput:
         if output.is_new and (self._folder / IMAGES).exists():
             raise Refused(f"output {self._folder} already holds {IMAGES}, which is not ours. Choose another output.")
         self._format, self._scans = config.format, archive.scans[: config.limit]
-        self._mending = _mending(config)
+        self._restorer = _restorer(config)
         self.count, self.schema, self.settings = (
             len(self._scans),
             result_schema(pa.string()),
-            digests(self._mending.given),
+            digests(self._restorer.given),
         )
         self.seen_by_workers = {"input": archive.root} | ({"masks": archive.masks} if archive.masks else {})
 
-    def prepare(self, store: RowStore, card: Card) -> None:
+    def prepare(self, store: RowStore, card: PriorConfig) -> None:
         for note in self._archive.notes:
-            say(note)
+            log(note)
         if not card.patches:
-            say(
+            log(
                 f"This prior only knows whole images of {card.size[1]}×{card.size[0]}, and suits no other size. "
                 "builtin:photo, or one trained with patches=true, suits any."
             )
@@ -72,32 +72,32 @@ class ArchiveInput:
         store.forget([each for each in known if restored_stem(each) not in present])
 
     def readers(self, batching: Batching) -> list[Reader]:
-        originals, starts = Originals(self._archive.root, self._archive.masks), range(0, self.count, SHARE)
+        originals, starts = FolderReader(self._archive.root, self._archive.masks), range(0, self.count, SHARE)
         return [partial(originals.pending, batching, self._scans[start : start + SHARE]) for start in starts]
 
-    def work(self, model: str) -> Work:
-        originals = Originals(self._archive.root, self._archive.masks)
-        return Archiving(originals, self._folder, self._mending, self._format, ResultRows(model, "png"))
+    def work(self, model: str) -> BatchTask:
+        originals = FolderReader(self._archive.root, self._archive.masks)
+        return RestoreFilesTask(originals, self._folder, self._restorer, self._format, ResultRows(model, "png"))
 
-    def noted(self, rows: Sequence[Cells]) -> Sequence[Cells]:
+    def noted(self, rows: Sequence[Record]) -> Sequence[Record]:
         self._pixels += sum(json.loads(row["details"]).get("pixels", 0) for row in rows)
         return rows
 
-    def sections(self, store: RowStore, findings: Findings) -> list[Section]:
+    def sections(self, store: RowStore, findings: ResultStats) -> list[Section]:
         scans = {scan.id: scan for scan in self._archive.scans}
         return archive_sections(store, findings, self._archive.root, scans, self._folder)
 
-    def remarks(self, seconds: float, rows: int) -> Remarks:
+    def remarks(self, seconds: float, rows: int) -> SummaryNotes:
         """Time goes by pixels, and an archive's first files may be unlike the rest, so those are looked at."""
         rest, estimate = self._archive.scans[self.count :], None
         if rest and self._pixels:
             sample = rest[:: len(rest) // MEASURED_HEADERS + 1]
             sizes = [size for scan in sample if (size := pixel_count(self._archive.root / scan.name))]
             estimate = seconds / self._pixels * statistics.mean(sizes or [self._pixels / rows]) * len(rest)
-        return Remarks(self._folder / IMAGES, self._archive.ignored, len(rest), estimate)
+        return SummaryNotes(self._folder / IMAGES, self._archive.ignored, len(rest), estimate)
 
 
-def _mending(config: RestoreConfig) -> Mending:
+def _restorer(config: RestoreConfig) -> ImageRestorer:
     """Refuse at once what would fail every file."""
     given = {"kernel": read_given("kernel", config.kernel)} if config.kernel else {}
     operator = config.operator or implied_operator(set(given))
@@ -112,6 +112,6 @@ def _mending(config: RestoreConfig) -> Mending:
         operator.check({"mask": torch.ones(1, 1)} | {name: torch.tensor(values) for name, values in given.items()})
     except BadRow as error:
         raise Refused(f"kernel {config.kernel}: {error}") from error
-    return Mending(
+    return ImageRestorer(
         config.solver, operator, config.noise, given, config.strength, config.samples, config.tile, config.seed
     )

@@ -9,7 +9,7 @@ from pipeline.data.storage.location import list_input
 from pipeline.evaluation.findings import read_findings
 from pipeline.inference.engine.batching import Batching
 from pipeline.inference.engine.pool import run_pool
-from pipeline.runtime.console import Meter
+from pipeline.runtime.console import ProgressBar
 from pipeline.workflows.common.config import started
 from pipeline.workflows.common.output_dir import Output
 from pipeline.workflows.common.summary import BatchSummary, publish
@@ -35,20 +35,20 @@ def restore(config: RestoreConfig) -> BatchSummary:
 
         with output.claimed(config, cluster, store):
             source.prepare(store, model.prior.card)
-            tally = run_pool(
+            stats = run_pool(
                 source.readers(Batching.of(config.batch_size, plan, source.count, store.stored)),
                 source.work(model.label),
                 lambda rows: store.add(source.noted(rows)),
                 prior=model.prior,
                 cluster=cluster,
                 plan=plan,
-                meter=Meter("Restoring", source.count, "images"),
+                progress_bar=ProgressBar("Restoring", source.count, "images"),
                 stored=store.stored,
             )
             store.flush()
             findings = read_findings(store, SHOWN)
             # The full job may have more workers, and fewer cores for each.
-            seconds = tally.core_seconds / config.plan(cluster).cores
+            seconds = stats.core_seconds / config.plan(cluster).cores
             return publish(
                 "restore",
                 "Restored",
@@ -58,7 +58,7 @@ def restore(config: RestoreConfig) -> BatchSummary:
                 source.sections(store, findings),
                 model=model.label,
                 plan=plan,
-                tally=tally,
+                stats=stats,
                 began=began,
-                remarks=source.remarks(seconds, tally.new),
+                remarks=source.remarks(seconds, stats.new),
             )

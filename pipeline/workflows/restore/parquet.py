@@ -10,18 +10,18 @@ from pipeline.data.results.store import RowStore
 from pipeline.data.storage.location import Listing
 from pipeline.data.storage.parquet import is_parquet, match_columns, open_parquet
 from pipeline.errors import Refused
-from pipeline.evaluation.findings import Findings
+from pipeline.evaluation.findings import ResultStats
 from pipeline.evaluation.report.gallery import restore_sections
 from pipeline.evaluation.report.render import Section
 from pipeline.inference.engine.batching import Batching, Reader
-from pipeline.inference.engine.worker import Cells, Work
+from pipeline.inference.engine.worker import BatchTask, Record
 from pipeline.inference.tasks.problems import tensor_columns
 from pipeline.inference.tasks.records import ResultRows
-from pipeline.inference.tasks.restore_rows import Restoring
-from pipeline.networks.prior import Card
-from pipeline.runtime.console import say
+from pipeline.inference.tasks.restore_rows import RestoreRowsTask
+from pipeline.networks.prior import PriorConfig
+from pipeline.runtime.console import log
 from pipeline.workflows.common.output_dir import Output
-from pipeline.workflows.common.summary import Remarks
+from pipeline.workflows.common.summary import SummaryNotes
 from pipeline.workflows.restore.config import RestoreConfig
 
 
@@ -36,7 +36,7 @@ def holds_measurements(listing: Listing) -> bool:
 class MeasurementInput:
     def __init__(self, config: RestoreConfig, listing: Listing, output: Output) -> None:
         if loose := sum(map(has_image_extension, listing.names)):
-            say(f"The input holds measurements in Parquet, so its {loose:,} image files are not read.")
+            log(f"The input holds measurements in Parquet, so its {loose:,} image files are not read.")
         self._config, self._found = config, find_measurements(listing, tensor_columns(), config.limit)
         _check(config, self._found)
         layout = self._found.layout
@@ -44,16 +44,16 @@ class MeasurementInput:
         self.settings: dict[str, str] = {}
         self.seen_by_workers = {"input": layout.root / self._found.shares[0][0].name}
 
-    def prepare(self, store: RowStore, card: Card) -> None:
+    def prepare(self, store: RowStore, card: PriorConfig) -> None:
         """The rows are all the record that there is."""
 
     def readers(self, batching: Batching) -> list[Reader]:
         return [partial(batching.measurements, self._found.layout, share) for share in self._found.shares]
 
-    def work(self, model: str) -> Work:
+    def work(self, model: str) -> BatchTask:
         config = self._config
         rows = ResultRows(model, "tensor" if config.format == "tensor" else "png")
-        return Restoring(
+        return RestoreRowsTask(
             config.solver,
             config.operator,
             config.noise,
@@ -64,15 +64,15 @@ class MeasurementInput:
             config.tile,
         )
 
-    def noted(self, rows: Sequence[Cells]) -> Sequence[Cells]:
+    def noted(self, rows: Sequence[Record]) -> Sequence[Record]:
         return rows
 
-    def sections(self, store: RowStore, findings: Findings) -> list[Section]:
+    def sections(self, store: RowStore, findings: ResultStats) -> list[Section]:
         return restore_sections(store, findings, self._found)
 
-    def remarks(self, seconds: float, rows: int) -> Remarks:
+    def remarks(self, seconds: float, rows: int) -> SummaryNotes:
         left = self._found.total - self.count
-        return Remarks(left=left, seconds_left=seconds * left / rows if left and rows else None)
+        return SummaryNotes(left=left, seconds_left=seconds * left / rows if left and rows else None)
 
 
 def _check(config: RestoreConfig, measurements: MeasurementSet) -> None:

@@ -13,16 +13,16 @@ from pydantic import Field, field_validator
 from pipeline.data.storage.lease import leased
 from pipeline.errors import Refused
 from pipeline.evaluation.comparison import Comparison
-from pipeline.runtime.console import count, say
+from pipeline.runtime.console import count, log
 from pipeline.runtime.tracking import registry, versions
 from pipeline.runtime.tracking.registry import Pinned
 from pipeline.runtime.tracking.versions import Version
 from pipeline.training import holdout
-from pipeline.training.catalogue import Catalogue, catalogue
-from pipeline.workflows.common.config import Place, Summary, started
+from pipeline.training.dataset_index import DatasetIndex, index_dataset
+from pipeline.workflows.common.config import PathOrUri, Summary, started
 from pipeline.workflows.retrain.promotion import ATTEMPT, DECISION, Decision, decide, pin_champion
 from pipeline.workflows.train.config import TrainConfig, share_or_place
-from pipeline.workflows.train.session import SETTINGS, Site, at_odds, find_apart, unreadable
+from pipeline.workflows.train.session import SETTINGS, TrainingSession, conflicting_keys, find_external, unreadable
 
 MIN_HELD_OUT = 2
 RUN = "scorepipe.run"
@@ -30,10 +30,10 @@ UNCHANGED: tuple[Decision, str, None] = ("unchanged", "the data and the settings
 
 
 class RetrainConfig(TrainConfig):
-    holdout: Annotated[float, Field(gt=0, lt=1)] | Place = Field(
+    holdout: Annotated[float, Field(gt=0, lt=1)] | PathOrUri = Field(
         0.1, description="The share of `input` that is never trained on, or a place that holds such images."
     )
-    init: Place | None = Field(None, description="A model to start from while `name` has no champion.")
+    init: PathOrUri | None = Field(None, description="A model to start from while `name` has no champion.")
     validation: None = Field(None, description="Not for this job: validation_error is that of `holdout`.")
 
     @field_validator("holdout", mode="before")
@@ -69,28 +69,31 @@ def retrain(config: RetrainConfig) -> RetrainSummary:
     """Train a challenger from the champion, and make it the champion if it is better on held-out images."""
     began, name = time.monotonic(), config.name
     with started(config) as cluster:
-        apart = find_apart(config.holdout, "holdout")
-        site = Site(config, cluster, {"holdout": apart.root / apart.pieces[0].name} if apart else {})
-        with leased(site.root / ".retrain" / name, f"name {name}", say) as lease, site.tracking.reaching() as client:
-            start = pin_champion(site, name) or (registry.pin(config.init) if config.init else None)
-            images = site.catalogue(config, start, by_pixels=True)
+        apart = find_external(config.holdout, "holdout")
+        session = TrainingSession(config, cluster, {"holdout": apart.root / apart.chunks[0].name} if apart else {})
+        with (
+            leased(session.root / ".retrain" / name, f"name {name}", log) as lease,
+            session.tracking.reaching() as client,
+        ):
+            start = pin_champion(session, name) or (registry.pin(config.init) if config.init else None)
+            images = session.index_dataset(config, start, by_pixels=True)
             if apart:
-                held_out = catalogue(apart, False, site.plan.cores, by_pixels=True)
+                held_out = index_dataset(apart, False, session.plan.cores, by_pixels=True)
                 training = holdout.apart_from(images, held_out)
             else:
                 training, held_out = holdout.split(images, float(config.holdout))
             compared = holdout.to_compare(held_out)
             _check_split(config, training, compared)
 
-            attempt, last = _fingerprint(config, training, held_out), _last_attempt(site, name)
+            attempt, last = _fingerprint(config, training, held_out), _last_attempt(session, name)
             outcome: tuple[Decision, str, Comparison | None] = UNCHANGED
             if last and DECISION not in last.tags:
-                outcome, start = decide(site, config, last, compared, lease), pin_champion(site, name)
+                outcome, start = decide(session, config, last, compared, lease), pin_champion(session, name)
             if last is None or last.tags[ATTEMPT] != attempt:
                 if outcome != UNCHANGED and last:
-                    say(f"An earlier job left {last.uri} undecided. It is now {outcome[0]}: {outcome[1]}")
-                last = _challenge(site, config, training, compared, start, attempt, last)
-                outcome = decide(site, config, last, compared, lease)
+                    log(f"An earlier job left {last.uri} undecided. It is now {outcome[0]}: {outcome[1]}")
+                last = _challenge(session, config, training, compared, start, attempt, last)
+                outcome = decide(session, config, last, compared, lease)
             decision, reason, comparison = outcome
             champion = versions.champion_of(client, name)
     return RetrainSummary(
@@ -106,35 +109,35 @@ def retrain(config: RetrainConfig) -> RetrainSummary:
 
 
 def _challenge(
-    site: Site,
+    session: TrainingSession,
     config: RetrainConfig,
-    images: Catalogue,
-    held_out: Catalogue,
+    images: DatasetIndex,
+    held_out: DatasetIndex,
     start: Pinned | None,
     attempt: str,
     last: Version | None,
 ) -> Version:
-    if start and (odds := at_odds(config, start.prior.card)):
-        say(f"The challenger keeps the {' and '.join(odds)} of {start.uri}. For others, choose a new name.")
+    if start and (conflicts := conflicting_keys(config, start.prior.card)):
+        log(f"The challenger keeps the {' and '.join(conflicts)} of {start.uri}. For others, choose a new name.")
     # Its priors are in MLflow, and a folder for every night would fill the storage.
-    if last and re.fullmatch(r"\w[\w.-]*", last.tags.get(RUN, "")) and (site.root / last.tags[RUN]).exists():
-        (site.root / last.tags[RUN]).remove()
+    if last and re.fullmatch(r"\w[\w.-]*", last.tags.get(RUN, "")) and (session.root / last.tags[RUN]).exists():
+        (session.root / last.tags[RUN]).remove()
     # With the attempt before it, so that data which has come back is a new attempt, not an old run.
     key = json.dumps([attempt, images.digest, start and start.digest, last and last.number])
     run = f"{config.run or config.name}-{hashlib.sha256(key.encode()).hexdigest()[:10]}"
     tags = {ATTEMPT: attempt, RUN: run}
     config = config.model_copy(update={"run": run})
-    model = site.train(config, images, held_out, start, time.monotonic(), "retrain", tags).model
-    return next(each for each in versions.all_versions(site.tracking.client, config.name) if each.uri == model)
+    model = session.train(config, images, held_out, start, time.monotonic(), "retrain", tags).model
+    return next(each for each in versions.all_versions(session.tracking.client, config.name) if each.uri == model)
 
 
-def _last_attempt(site: Site, name: str) -> Version | None:
+def _last_attempt(session: TrainingSession, name: str) -> Version | None:
     return next(
-        (each for each in versions.all_versions(site.tracking.client, name)[::-1] if ATTEMPT in each.tags), None
+        (each for each in versions.all_versions(session.tracking.client, name)[::-1] if ATTEMPT in each.tags), None
     )
 
 
-def _check_split(config: RetrainConfig, training: Catalogue, compared: Catalogue) -> None:
+def _check_split(config: RetrainConfig, training: DatasetIndex, compared: DatasetIndex) -> None:
     if len(compared) < MIN_HELD_OUT or not len(training):
         raise Refused(
             f"holdout is {config.recorded().holdout}, which leaves {count(len(training), 'image')} to train on and "
@@ -142,7 +145,7 @@ def _check_split(config: RetrainConfig, training: Catalogue, compared: Catalogue
         )
 
 
-def _fingerprint(config: RetrainConfig, training: Catalogue, held_out: Catalogue) -> str:
+def _fingerprint(config: RetrainConfig, training: DatasetIndex, held_out: DatasetIndex) -> str:
     """Of the settings as they were given, and of the images in any order. The champion is no part of it."""
     settings = config.model_dump(mode="json", include={*SETTINGS, "steps"}, exclude_defaults=True)
     digest = hashlib.sha256(json.dumps([config.sde.kind, settings], sort_keys=True).encode())

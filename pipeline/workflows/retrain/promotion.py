@@ -13,16 +13,16 @@ from pipeline.errors import Stopped
 from pipeline.evaluation.comparison import Comparison, compare
 from pipeline.inference.engine.batching import Batching, Reader
 from pipeline.inference.engine.pool import run_pool
-from pipeline.inference.engine.worker import Cells
-from pipeline.inference.tasks.score import Scoring
-from pipeline.runtime.console import Meter, say
+from pipeline.inference.engine.worker import Record
+from pipeline.inference.tasks.score import ScoreTask
+from pipeline.runtime.console import ProgressBar, log
 from pipeline.runtime.tracking import registry, versions
 from pipeline.runtime.tracking.registry import Pinned
 from pipeline.runtime.tracking.runs import Point, Run
 from pipeline.runtime.tracking.versions import Version
-from pipeline.training.catalogue import Catalogue
+from pipeline.training.dataset_index import DatasetIndex
 from pipeline.workflows.train.config import TrainConfig
-from pipeline.workflows.train.session import Site
+from pipeline.workflows.train.session import TrainingSession
 
 ATTEMPT, DECISION, REASON, AGAINST = (f"scorepipe.{tag}" for tag in ("attempt", "decision", "reason", "against"))
 SHARE = 1024
@@ -30,36 +30,38 @@ SHARE = 1024
 Decision = Literal["unchanged", "first", "promoted", "rejected"]
 
 
-def pin_champion(site: Site, name: str) -> Pinned | None:
-    number = versions.champion_of(site.tracking.client, name)
+def pin_champion(session: TrainingSession, name: str) -> Pinned | None:
+    number = versions.champion_of(session.tracking.client, name)
     return None if number is None else registry.pin(f"models:/{name}/{number}")
 
 
-def _readers(images: Catalogue, batching: Batching) -> list[Reader]:
+def _readers(images: DatasetIndex, batching: Batching) -> list[Reader]:
     def shares() -> Iterator[dict[int, set[tuple[int, int]]]]:
         for start in range(0, len(images), SHARE):
             rows = defaultdict(set)
             for index in range(start, min(len(images), start + SHARE)):
-                rows[int(images.piece[index])].add((int(images.row[index]), int(images.checksum[index])))
+                rows[int(images.chunk[index])].add((int(images.row[index]), int(images.checksum[index])))
             yield rows
 
     return [
-        partial(batching.chosen_pictures, images.root, {images.piece_at(piece): rows for piece, rows in share.items()})
+        partial(batching.chosen_pictures, images.root, {images.chunk_at(chunk): rows for chunk, rows in share.items()})
         for share in shares()
     ]
 
 
-def _errors(site: Site, config: TrainConfig, model: Pinned, images: Catalogue, side: int) -> np.ndarray | str:
+def _errors(
+    session: TrainingSession, config: TrainConfig, model: Pinned, images: DatasetIndex, side: int
+) -> np.ndarray | str:
     """Its errors (images, noise levels), or why it has none."""
-    plan, scores = site.plan.exact(), list[Cells]()
+    plan, scores = session.plan.exact(), list[Record]()
     run_pool(
         _readers(images, Batching.of("auto", plan, len(images)).of_rows_with(side**2)),
-        Scoring(("denoising_error",), config.seed),
+        ScoreTask(("denoising_error",), config.seed),
         scores.extend,
         prior=model.prior,
-        cluster=site.cluster,
+        cluster=session.cluster,
         plan=plan,
-        meter=Meter(f"Evaluating {model.uri}", len(images), "images"),
+        progress_bar=ProgressBar(f"Evaluating {model.uri}", len(images), "images"),
     )
     if len(scores) != len(images):
         raise Stopped("The held-out images changed during the job. Run it again.")
@@ -69,12 +71,12 @@ def _errors(site: Site, config: TrainConfig, model: Pinned, images: Catalogue, s
 
 
 def _judge(
-    site: Site, config: TrainConfig, champion: Pinned, challenger: Pinned, images: Catalogue
+    session: TrainingSession, config: TrainConfig, champion: Pinned, challenger: Pinned, images: DatasetIndex
 ) -> tuple[str, Comparison | None]:
     shapes = [(card.channels, card.size, card.patches) for card in (champion.prior.card, challenger.prior.card)]
     if shapes[0] != shapes[1]:
         return f"{champion.uri} became the champion meanwhile, and is of another size or kind.", None
-    old, new = (_errors(site, config, each, images, max(shapes[0][1])) for each in (champion, challenger))
+    old, new = (_errors(session, config, each, images, max(shapes[0][1])) for each in (champion, challenger))
     if isinstance(old, str):
         raise Stopped(f"The champion {champion.uri} cannot be scored on a held-out image: {old}")
     if isinstance(new, str):
@@ -88,27 +90,27 @@ def _judge(
 
 
 def decide(
-    site: Site, config: TrainConfig, challenger: Version, images: Catalogue, lease: Lease
+    session: TrainingSession, config: TrainConfig, challenger: Version, images: DatasetIndex, lease: Lease
 ) -> tuple[Decision, str, Comparison | None]:
     """The decision is recorded last, so a job that is killed before that leaves it to the next."""
-    client, name, comparison = site.tracking.client, challenger.name, None
+    client, name, comparison = session.tracking.client, challenger.name, None
     run = Run(client, challenger.run_id, client.get_run(challenger.run_id).info.artifact_uri)
 
     def tag(key: str, value: str) -> None:
         client.set_model_version_tag(name, str(challenger.number), key, value)
         client.set_tag(run.id, key, value)
 
-    champion = pin_champion(site, name)
+    champion = pin_champion(session, name)
     decision: Decision = "promoted"
     if champion is None or champion.uri == challenger.uri:
-        decision = "first" if versions.crown(client, name, challenger.number) is None else "promoted"
+        decision = "first" if versions.set_champion(client, name, challenger.number) is None else "promoted"
         reason = challenger.tags.get(
             REASON, "it is the first champion." if decision == "first" else "it was made the champion by hand."
         )
     else:
         if not any(each.uri == champion.uri and ATTEMPT in each.tags for each in versions.all_versions(client, name)):
-            say(f"{champion.uri} is not from retrain. If it was trained on the held-out images, that favours it.")
-        reason, comparison = _judge(site, config, champion, registry.pin(challenger.uri), images)
+            log(f"{champion.uri} is not from retrain. If it was trained on the held-out images, that favours it.")
+        reason, comparison = _judge(session, config, champion, registry.pin(challenger.uri), images)
         if comparison:
             numbers = {
                 "champion.denoising_error": comparison.champion,
@@ -130,7 +132,7 @@ def decide(
                 f"the champion was moved away from {champion.uri} while the two were compared.",
             )
         else:
-            versions.crown(client, name, challenger.number)
+            versions.set_champion(client, name, challenger.number)
     tag(REASON, reason)
     client.set_tag(run.id, DECISION, decision)
     tag(DECISION, decision)

@@ -12,7 +12,7 @@ from pipeline.diffusion.sde import EDM, AnyProcess
 from pipeline.networks.architectures.presets import Preset
 from pipeline.settings import Settings
 from pipeline.training.learner import Optimiser
-from pipeline.workflows.common.config import IMAGES, Place, RayConfig, as_share
+from pipeline.workflows.common.config import IMAGES, PathOrUri, RayConfig, as_share
 
 COMPILED_STEPS = 2000
 FINE_TUNING = 10
@@ -40,9 +40,9 @@ class Network(Settings):
 
 
 class TrainConfig(RayConfig):
-    input: Place = Field(description=IMAGES)
+    input: PathOrUri = Field(description=IMAGES)
     name: Name = Field(description="The registered model's name: letters, digits, and _ . -")
-    init: Place | None = Field(
+    init: PathOrUri | None = Field(
         None, description="A model to train further. It brings its network, process, prediction, size and classes."
     )
     size: int | None = Field(
@@ -65,7 +65,7 @@ class TrainConfig(RayConfig):
     compile: bool | Literal["auto"] = Field(
         "auto", description=f"Use torch.compile. auto does so on GPUs, in a run of {COMPILED_STEPS:,} steps or more."
     )
-    validation: Annotated[float, Field(ge=0, lt=1)] | Place | None = Field(
+    validation: Annotated[float, Field(ge=0, lt=1)] | PathOrUri | None = Field(
         None,
         description="For validation_error: a share of `input` to hold out, 0 for none, or a place with other images. "
         "By default 2%, 128 images at most, and none of fewer than 32.",
@@ -77,7 +77,9 @@ class TrainConfig(RayConfig):
         None, description="Its weighting. By default edm for sde.kind=edm, else gamma_squared."
     )
     run: Name | None = Field(None, description="The run to start or resume. By default, name and a digest of the rest.")
-    checkpoints: Place | None = Field(None, description="Where runs keep checkpoints. By default, in SCOREPIPE_HOME.")
+    checkpoints: PathOrUri | None = Field(
+        None, description="Where runs keep checkpoints. By default, in SCOREPIPE_HOME."
+    )
     checkpoint_every: PositiveInt | str = Field("10m", description="Steps, or a time such as 30s, 10m or 2h.")
     previews: bool = Field(True, description="Log a grid of samples with each checkpoint.")
 

@@ -3,13 +3,13 @@
 import time
 
 from pipeline.errors import Refused
-from pipeline.runtime.console import say
+from pipeline.runtime.console import log
 from pipeline.runtime.tracking import registry
 from pipeline.training import holdout
-from pipeline.training.catalogue import catalogue
+from pipeline.training.dataset_index import index_dataset
 from pipeline.workflows.common.config import started
 from pipeline.workflows.train.config import TrainConfig
-from pipeline.workflows.train.session import Site, TrainSummary, at_odds, find_apart
+from pipeline.workflows.train.session import TrainingSession, TrainSummary, conflicting_keys, find_external
 
 
 def train(config: TrainConfig) -> TrainSummary:
@@ -17,15 +17,15 @@ def train(config: TrainConfig) -> TrainSummary:
     began = time.monotonic()
     with started(config) as cluster:
         init = registry.pin(config.init) if config.init else None
-        if init and (odds := at_odds(config, init.prior.card)):
-            raise Refused(f"init is {init.uri}, which brings its own {' and '.join(odds)}. Leave out the latter.")
-        apart = find_apart(config.validation, "validation")
-        site = Site(config, cluster, {"validation": apart.root / apart.pieces[0].name} if apart else {})
-        images = site.catalogue(config, init)
+        if init and (conflicts := conflicting_keys(config, init.prior.card)):
+            raise Refused(f"init is {init.uri}, which brings its own {' and '.join(conflicts)}. Leave out the latter.")
+        apart = find_external(config.validation, "validation")
+        session = TrainingSession(config, cluster, {"validation": apart.root / apart.chunks[0].name} if apart else {})
+        images = session.index_dataset(config, init)
         if apart:
             for note in apart.notes:
-                say(note)
-            held_out = catalogue(apart, False, site.plan.cores)
+                log(note)
+            held_out = index_dataset(apart, False, session.plan.cores)
             images = holdout.apart_from(images, held_out)
             if not len(images):
                 raise Refused(f"validation {apart.root} holds every image of input. Give other images, or a share.")
@@ -33,4 +33,4 @@ def train(config: TrainConfig) -> TrainSummary:
             images, held_out = holdout.for_validation(
                 images, None if config.validation is None else float(config.validation)
             )
-        return site.train(config, images, held_out, init, began)
+        return session.train(config, images, held_out, init, began)

@@ -16,19 +16,19 @@ from pipeline.data.storage.lease import Lease
 from pipeline.data.storage.location import Location
 from pipeline.errors import Refused
 from pipeline.networks.architectures.presets import PRESETS
-from pipeline.networks.prior import CARD, Card, read_card
+from pipeline.networks.prior import CARD, PriorConfig, read_card
 from pipeline.runtime.cluster.connect import Cluster
-from pipeline.runtime.console import count, duration, say
-from pipeline.runtime.places import durable, home
+from pipeline.runtime.console import count, duration, log
+from pipeline.runtime.places import home, persistent_path
 from pipeline.runtime.tracking import lineage, versions
 from pipeline.runtime.tracking.registry import Pinned
 from pipeline.runtime.tracking.runs import MlflowFault, Tracking
-from pipeline.training.catalogue import Catalogue, catalogue
 from pipeline.training.checkpoints import Checkpoints
-from pipeline.training.feed import Feed
-from pipeline.training.learner import Recipe
-from pipeline.training.loop import Course
-from pipeline.training.recorder import Recorder
+from pipeline.training.dataset import TrainDataset
+from pipeline.training.dataset_index import DatasetIndex, index_dataset
+from pipeline.training.learner import Hyperparameters
+from pipeline.training.logger import AsyncLogger
+from pipeline.training.loop import TrainLoopConfig
 from pipeline.training.statistics import measure_statistics
 from pipeline.training.trainer import fit
 from pipeline.training.validation import Validation
@@ -71,13 +71,13 @@ class TrainSummary(Summary):
         ]
 
 
-class Site:
+class TrainingSession:
     """Where a job trains: its MLflow, its checkpoints, its images and its workers, all checked."""
 
     def __init__(self, config: TrainConfig, cluster: Cluster, inputs: Mapping[str, Location] = {}) -> None:
         self.tracking, self.cluster = Tracking(), cluster
         given = config.checkpoints
-        self.root = durable(given, "checkpoints") if given else home("Set checkpoints") / "checkpoints"
+        self.root = persistent_path(given, "checkpoints") if given else home("Set checkpoints") / "checkpoints"
         self._input = Location.parse(config.input, "input")
         self._source = find_images(self._input, self.root if given else self.root.parent)
         self.plan = config.plan(cluster, most=config.batch_size)
@@ -86,10 +86,10 @@ class Site:
                 f"batch_size is {config.batch_size}, too few for {self.plan.workers} workers. It is shared by all."
             )
         self.tracking.check()
-        first = self._source.root / self._source.pieces[0].name
+        first = self._source.root / self._source.chunks[0].name
         cluster.start({"input": first, **inputs}, {"checkpoints": self.root}, config.plugins)
         for note in self._source.notes:
-            say(note)
+            log(note)
 
     def _continued(self, config: TrainConfig) -> TrainConfig:
         """A named run keeps the optimiser and the rate that it began with, unless they are given."""
@@ -97,20 +97,20 @@ class Site:
         kept = {key: earlier[key] for key in ("optimiser", "learning_rate") if key in earlier}
         return config.model_copy(update={key: each for key, each in kept.items() if key not in config.model_fields_set})
 
-    def _course(
+    def _loop_config(
         self,
         config: TrainConfig,
-        card: Card,
+        card: PriorConfig,
         start: int,
         init: Pinned | None,
-        held_out: Catalogue,
+        held_out: DatasetIndex,
         checkpoints: Checkpoints,
         lease: Lease,
-    ) -> Course:
+    ) -> TrainLoopConfig:
         assert config.loss is not None
         rate, long = config.rate(bool(init)), config.steps - start >= COMPILED_STEPS
-        return Course(
-            Recipe(card, config.loss, config.steps, config.batch_size, rate, config.seed, config.optimiser),
+        return TrainLoopConfig(
+            Hyperparameters(card, config.loss, config.steps, config.batch_size, rate, config.seed, config.optimiser),
             start,
             ray.put(init.prior.network.state_dict()) if init else None,
             checkpoints,
@@ -124,23 +124,23 @@ class Site:
             self.plan.gpu and long if config.compile == "auto" else config.compile,
         )
 
-    def catalogue(self, config: TrainConfig, init: Pinned | None, by_pixels: bool = False) -> Catalogue:
+    def index_dataset(self, config: TrainConfig, init: Pinned | None, by_pixels: bool = False) -> DatasetIndex:
         classes = init.prior.card.classes if init else None
         conditional = bool(classes) if init else config.conditional
-        images = catalogue(self._source, conditional, self.plan.cores, classes, by_pixels)
+        images = index_dataset(self._source, conditional, self.plan.cores, classes, by_pixels)
         if lost := len(images.failures):
             told = "{} cannot be read, such as {}: {}".format(count(lost, "image"), *images.failures[0]).rstrip(".")
             # Training on what is left would cost as much as on all, and the result could become the champion.
             if lost > len(images) and unreadable(config, images)["too_many_failed"]:
                 raise Refused(f"{told}. That is most of input. Mend them, or raise max_failed_rows.")
-            say(f"{told}. Going on with the rest.")
+            log(f"{told}. Going on with the rest.")
         return images
 
     def train(
         self,
         config: TrainConfig,
-        images: Catalogue,
-        held_out: Catalogue,
+        images: DatasetIndex,
+        held_out: DatasetIndex,
         init: Pinned | None,
         began: float,
         job: str = "train",
@@ -159,9 +159,9 @@ class Site:
             earlier, start = checkpoints.earlier_run(settings), checkpoints.last_whole(config.steps)
             with self.tracking.run(job, name, earlier) as run:
                 checkpoints.record_run(settings, run.id)
-                dataset = {"digest": images.digest, "images": len(images), "unreadable": len(images.failures)}
+                described = {"digest": images.digest, "images": len(images), "unreadable": len(images.failures)}
                 pinned = {"pinned": {"uri": init.uri, "digest": init.digest}} if init else {}
-                run.log_params(config.recorded().model_dump(mode="json") | {"dataset": dataset} | pinned)
+                run.log_params(config.recorded().model_dump(mode="json") | {"dataset": described} | pinned)
                 run.log_files({"config.yaml": to_yaml(config.recorded()).encode()})
                 lineage.log_dataset(run, "training", self._input, images.digest, len(images))
                 if len(held_out):
@@ -170,30 +170,34 @@ class Site:
                     lineage.log_model_input(run, init.uri, init.digest)
                 if images.failures:
                     run.log_files({"unreadable.json": json.dumps(dict(images.failures), indent=2).encode()})
-                recorder = Recorder(checkpoints, run)
+                logger = AsyncLogger(checkpoints, run)
                 if start < config.steps:
                     resuming = f", from step {start:,}" if start else ""
                     held = f", and {len(held_out):,} for validation" if len(held_out) else ""
                     data = f"{count(len(images), 'image')} at size {config.size}{held}"
-                    say(f"Run {name}: {data}, on {self.plan}{resuming}.")
+                    log(f"Run {name}: {data}, on {self.plan}{resuming}.")
                     channels = init.prior.card.channels if init else int(images.shapes[:, 0].max())
                     shape = channels, settings["size"], settings["size"]
-                    feed = Feed(images, shape, config.patches, config.seed, sectioned=checkpoints.is_sectioned())
-                    card = (
-                        read_card(checkpoints.read(start, (CARD,))[CARD], CARD) if start else _card(config, feed, init)
+                    dataset = TrainDataset(
+                        images, shape, config.patches, config.seed, sectioned=checkpoints.is_sectioned()
                     )
-                    course = self._course(config, card, start, init, held_out, checkpoints, lease)
+                    card = (
+                        read_card(checkpoints.read(start, (CARD,))[CARD], CARD)
+                        if start
+                        else _card(config, dataset, init)
+                    )
+                    loop_config = self._loop_config(config, card, start, init, held_out, checkpoints, lease)
                     examples = (config.steps - start) * config.batch_size
-                    feed = feed.kept_if_small(examples, self.plan.cores)
-                    for note in feed.notes():
-                        say(note)
-                    fit(course, feed, self.cluster, recorder)
+                    dataset = dataset.kept_if_small(examples, self.plan.cores)
+                    for note in dataset.notes():
+                        log(note)
+                    fit(loop_config, dataset, self.cluster, logger)
                 try:
-                    recorder.send()
+                    logger.send()
                     lease.confirm()
                     model, champion = versions.register(run, config.name, f"step-{config.steps}", tags)
                 except MlflowFault:
-                    say(f"The weights are safe in {checkpoints.folder}. The same command will register them.")
+                    log(f"The weights are safe in {checkpoints.folder}. The same command will register them.")
                     raise
         return TrainSummary(
             model=model,
@@ -209,7 +213,7 @@ class Site:
         )
 
 
-def find_apart(place: str | float | None, key: str) -> ImageSource | None:
+def find_external(place: str | float | None, key: str) -> ImageSource | None:
     """The images of a key that may name a place."""
     try:
         return find_images(Location.parse(place, key)) if isinstance(place, str) else None
@@ -217,14 +221,14 @@ def find_apart(place: str | float | None, key: str) -> ImageSource | None:
         raise Refused(re.sub("^input ", f"{key} ", str(error))) from error
 
 
-def unreadable(config: TrainConfig, *parts: Catalogue) -> dict[str, Any]:
+def unreadable(config: TrainConfig, *parts: DatasetIndex) -> dict[str, Any]:
     """The fields of a summary that tell of files which could not be read."""
     failures = tuple(failure for part in parts for failure in part.failures)
     tolerated = config.tolerates(len(failures), sum(map(len, parts)) + len(failures))
     return {"failed": len(failures), "failures": failures, "too_many_failed": not tolerated}
 
 
-def _brought(card: Card) -> dict[str, Any]:
+def _brought(card: PriorConfig) -> dict[str, Any]:
     """The keys that a prior settles when it is trained further. A network that is no preset has none."""
     presets = [Network(preset=name) for name, network in PRESETS.items() if network == card.network]
     return {
@@ -237,13 +241,13 @@ def _brought(card: Card) -> dict[str, Any]:
     }
 
 
-def at_odds(config: TrainConfig, card: Card) -> list[str]:
+def conflicting_keys(config: TrainConfig, card: PriorConfig) -> list[str]:
     """The keys that were set to something other than this prior has."""
     given = config.model_fields_set
     return [key for key, value in _brought(card).items() if key in given and getattr(config, key) not in (value, None)]
 
 
-def _resolved(config: TrainConfig, images: Catalogue, init: Pinned | None) -> TrainConfig:
+def _resolved(config: TrainConfig, images: DatasetIndex, init: Pinned | None) -> TrainConfig:
     if init:
         brought = _brought(init.prior.card)
         config = config.model_copy(update=brought | {"network": brought["network"] or Network()})
@@ -256,24 +260,24 @@ def _resolved(config: TrainConfig, images: Catalogue, init: Pinned | None) -> Tr
     return config.model_copy(update={"size": size, "loss": loss, "learning_rate": config.rate(bool(init))})
 
 
-def _card(config: TrainConfig, feed: Feed, init: Pinned | None) -> Card:
-    data = measure_statistics(feed)
-    provenance = {"run": config.run, "dataset": feed.catalogue.digest, "version": __version__}
+def _card(config: TrainConfig, dataset: TrainDataset, init: Pinned | None) -> PriorConfig:
+    data = measure_statistics(dataset)
+    provenance = {"run": config.run, "dataset": dataset.index.digest, "version": __version__}
     if init:
         card = init.prior.card
         # The network's scaling was learned with the first deviation, so that stays.
         data = data.model_copy(update={"std": card.data.std})
         return card.model_copy(
-            update={"size": feed.shape[1:], "data": data, "provenance": provenance | {"init": init.label}}
+            update={"size": dataset.shape[1:], "data": data, "provenance": provenance | {"init": init.label}}
         )
-    return Card(
+    return PriorConfig(
         network=PRESETS[config.network.preset],
         sde=config.sde,
         prediction=config.prediction,
-        channels=feed.shape[0],
-        size=feed.shape[1:],
+        channels=dataset.shape[0],
+        size=dataset.shape[1:],
         patches=config.patches,
-        classes=feed.catalogue.classes,
+        classes=dataset.index.classes,
         data=data,
         provenance=provenance,
     )

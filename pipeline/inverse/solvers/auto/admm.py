@@ -8,7 +8,7 @@ from pipeline.diffusion.randomness import NoiseSource
 from pipeline.diffusion.samplers.base import OnProgress
 from pipeline.inverse.problem import Problem
 from pipeline.inverse.solvers.auto.jacobian import spectral_covariance
-from pipeline.inverse.solvers.conditioning import condition
+from pipeline.inverse.solvers.conditioning import gaussian_posterior_mean
 
 FIRST_LEVEL, LAST_LEVEL = 0.25, 0.05
 _ADDED, _AVERAGED = 0.6, 0.4
@@ -19,7 +19,7 @@ _FLIPS = ((), (2, 3), (2,), (3,))
 
 
 @torch.no_grad()
-def fill_in(
+def pnp_admm(
     denoiser: Denoiser,
     problem: Problem,
     x: Tensor,
@@ -35,7 +35,9 @@ def fill_in(
         removed += x
         mean = denoiser(removed.add(z, alpha=_ADDED * sigma).flip(flips), level(x, sigma)).flip(flips)
         removed -= mean
-        x = condition(problem, mean.sub_(removed), spectral_covariance(power, sigma), tolerance=_TOLERANCE)
+        x = gaussian_posterior_mean(
+            problem, mean.sub_(removed), spectral_covariance(power, sigma), tolerance=_TOLERANCE
+        )
         if index >= len(levels) - averaged:
             total += x
         on_progress((index + 1) / len(levels))

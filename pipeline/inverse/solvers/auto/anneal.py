@@ -8,11 +8,11 @@ from pipeline.diffusion.denoiser import Denoiser, level
 from pipeline.diffusion.randomness import NoiseSource
 from pipeline.inverse.problem import Problem
 from pipeline.inverse.solvers.auto.jacobian import spectral_covariance
-from pipeline.inverse.solvers.conditioning import condition
-from pipeline.inverse.solvers.nonlinear import descend
+from pipeline.inverse.solvers.conditioning import gaussian_posterior_mean
+from pipeline.inverse.solvers.nonlinear import fista
 
 
-def visit(
+def anneal(
     denoiser: Denoiser,
     problem: Problem,
     x: Tensor,
@@ -30,6 +30,6 @@ def visit(
         z = -z if index % 2 else noise(x)
         added = sigma * (last_share if index == len(levels) - 1 else 1)
         mean, covariance = denoiser(x + added * z, level(x, sigma)), spectral_covariance(power, sigma)
-        x = descend(problem, mean, covariance, x, noise) if curved else condition(problem, mean, covariance)
+        x = fista(problem, mean, covariance, x, noise) if curved else gaussian_posterior_mean(problem, mean, covariance)
         on_level(index + 1)
     return x

@@ -11,7 +11,7 @@ from torch import Tensor
 from pipeline.diffusion.denoiser import Denoiser, level, to_unit_range
 from pipeline.diffusion.randomness import NoiseSource
 from pipeline.inverse.problem import Problem, row_sum
-from pipeline.inverse.solvers.conditioning import bounded_variance, condition
+from pipeline.inverse.solvers.conditioning import bounded_variance, gaussian_posterior_mean
 from pipeline.inverse.spectrum import dct, idct
 
 _LONGEST_STEP = 2.0
@@ -42,7 +42,7 @@ class _Pass:
         misfit = row_sum(problem.misfit(to_unit_range(fitted)).square() / variance).reshape(assumed.shape)
         length = ((assumed + misfit) / (actual + misfit)).clamp_max(_LONGEST_STEP)
         # The correction leaves the fit. Conditioning on y again would count it twice, so the aim is the first fit.
-        better = condition(
+        better = gaussian_posterior_mean(
             problem, self.mean + length * moved, self.covariance, y=problem.predict(to_unit_range(fitted))
         )
         return better, actual / assumed
@@ -52,7 +52,7 @@ class _Pass:
 def mean_given(denoiser: Denoiser, problem: Problem, noisy: Tensor, sigma: float, power: Tensor) -> Tensor:
     """For a linear operator."""
     one = _Pass(denoiser, noisy, sigma, power)
-    return one.corrected(problem, condition(problem, one.mean, one.covariance))[0]
+    return one.corrected(problem, gaussian_posterior_mean(problem, one.mean, one.covariance))[0]
 
 
 @torch.no_grad()
@@ -61,6 +61,9 @@ def draw_given(
 ) -> Tensor:
     """For a linear operator. A descent's fit is clamped and jittered, and C⁻¹ would blow that up."""
     one = _Pass(denoiser, noisy, sigma, power)
-    fitted, drawn = condition(problem, one.mean, one.covariance), condition(problem, one.mean, one.covariance, noise)
+    fitted, drawn = (
+        gaussian_posterior_mean(problem, one.mean, one.covariance),
+        gaussian_posterior_mean(problem, one.mean, one.covariance, noise),
+    )
     better, share = one.corrected(problem, fitted)
     return better + share.clamp_max(1).sqrt() * (drawn - fitted)

@@ -15,7 +15,7 @@ _DECIMALS = 3
 """Reflections are chaotic, and an FFT's last digits depend on the batch and the machine. So those are rounded away."""
 
 
-def reflected(problem: Problem, noise: NoiseSource) -> Tensor:
+def raar(problem: Problem, noise: NoiseSource) -> Tensor:
     """For `fourier_magnitude`: the best fit from several random starts, on [0, 1].
 
     It is grey, since channels that were solved apart could each face another way.

@@ -14,10 +14,10 @@ from pipeline.diffusion.sde import Process
 from pipeline.inverse.noise import Gaussian
 from pipeline.inverse.operators import Mask
 from pipeline.inverse.problem import Problem
-from pipeline.inverse.solvers.auto.anneal import visit
+from pipeline.inverse.solvers.auto.anneal import anneal
 from pipeline.inverse.solvers.auto.denoising import white_level
 from pipeline.inverse.solvers.auto.jacobian import mean_given, spectral_covariance
-from pipeline.inverse.solvers.conditioning import condition
+from pipeline.inverse.solvers.conditioning import gaussian_posterior_mean
 from pipeline.inverse.spectrum import dct, idct
 
 _FIRST_MEAN_LEVEL, _LAST_MEAN_LEVEL = 0.8, 0.24
@@ -59,7 +59,7 @@ def sharpened(
 
         levels = sde.power_levels(count, _LAST_FAINT_LEVEL, _FIRST_FAINT_LEVEL)
         # So low a level lets much of its noise through, and none follows the last to take it back.
-        return visit(denoiser, problem, x, power, levels, noise, on_level, last_share=0.5)
+        return anneal(denoiser, problem, x, power, levels, noise, on_level, last_share=0.5)
     own = _own_level(problem, sde)
     lowest = own or _LAST_DETAIL_LEVEL
     levels = sde.power_levels(_MOST_DETAIL_LEVELS, lowest, max(_FIRST_DETAIL_LEVEL, 2 * lowest))
@@ -67,15 +67,17 @@ def sharpened(
     for done, sigma in enumerate(levels[len(levels) - count :], start=steps - count + 1):
         if done < steps:
             x = denoiser(x + _EXCESS * sigma * noise(x), level(x, sigma))
-            x = condition(problem, x, spectral_covariance(power, sigma))
+            x = gaussian_posterior_mean(problem, x, spectral_covariance(power, sigma))
             x = x + idct(dct(mean - x) * power / (power + _COARSE_LEVEL**2))
-            x = condition(problem, x, held, y=told)
+            x = gaussian_posterior_mean(problem, x, held, y=told)
         elif own:
             # The denoiser keeps more of y than conditioning does.
             noisy = torch.where(problem.observed, to_model_range(problem.y), x + _EXCESS * sigma * noise(x))
             x = denoiser(noisy, level(x, sigma))
         else:
-            x = condition(problem, denoiser(x + sigma * noise(x), level(x, sigma)), spectral_covariance(power, sigma))
+            x = gaussian_posterior_mean(
+                problem, denoiser(x + sigma * noise(x), level(x, sigma)), spectral_covariance(power, sigma)
+            )
         on_progress(done / steps)
     return x
 

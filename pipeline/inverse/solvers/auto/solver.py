@@ -15,14 +15,14 @@ from pipeline.inverse.noise import Gaussian, Grain
 from pipeline.inverse.operators import FourierMagnitude, Identity
 from pipeline.inverse.problem import Linearity, Problem
 from pipeline.inverse.solvers.auto import admm
-from pipeline.inverse.solvers.auto.anneal import visit
+from pipeline.inverse.solvers.auto.anneal import anneal
 from pipeline.inverse.solvers.auto.denoising import denoise, down_to_no_noise, white_level
 from pipeline.inverse.solvers.auto.jacobian import draw_given, spectral_covariance
-from pipeline.inverse.solvers.auto.raar import reflected
+from pipeline.inverse.solvers.auto.raar import raar
 from pipeline.inverse.solvers.auto.sharpening import sharpened
 from pipeline.inverse.solvers.base import Details, Solver
-from pipeline.inverse.solvers.conditioning import condition
-from pipeline.inverse.solvers.nonlinear import descend, linear_part
+from pipeline.inverse.solvers.conditioning import gaussian_posterior_mean
+from pipeline.inverse.solvers.nonlinear import fista, linear_part
 from pipeline.inverse.spectrum import Spectrum, bounded, natural_spectrum, power_like
 from pipeline.networks.prior import Prior
 
@@ -71,10 +71,10 @@ def _start(
     power = power_like(spectrum or natural_spectrum(x.shape[1]), x)
     widest, draw = bounded(power, _MOST_POWER), noise if drawn else None
     if linearity == "curved":
-        guess = to_model_range(reflected(problem, noise)) if type(problem.operator) is FourierMagnitude else x + _DARK
-        return problem, power, descend(problem, x, widest, guess, None, draw)
+        guess = to_model_range(raar(problem, noise)) if type(problem.operator) is FourierMagnitude else x + _DARK
+        return problem, power, fista(problem, x, widest, guess, None, draw)
     problem = linear_part(problem, widest) if linearity == "steady" else problem
-    return problem, power, condition(problem, x, widest, draw)
+    return problem, power, gaussian_posterior_mean(problem, x, widest, draw)
 
 
 class Auto(Solver):
@@ -113,7 +113,7 @@ class Auto(Solver):
         return self.passes or 1 + (self._patches or isinstance(problem.noise, Grain))
 
     def _filling_levels(self, problem: Problem) -> int:
-        """How many `fill_in` takes, or 0 where it does not suit. Holes fill slowly."""
+        """How many `pnp_admm` takes, or 0 where it does not suit. Holes fill slowly."""
         exact = isinstance(problem.noise, Gaussian) and problem.noise.sigma <= _NEARLY_EXACT
         if not (self._patches and exact and not self.sharpen and _linearity(problem) == "linear"):
             return 0
@@ -150,9 +150,9 @@ class Auto(Solver):
             return to_unit_range(sharpened(denoiser, sde, problem, x, power, self.steps, noise, on_progress, faint))
         if count := self._filling_levels(problem):
             levels = sde.power_levels(count, admm.LAST_LEVEL, admm.FIRST_LEVEL)
-            return to_unit_range(admm.fill_in(denoiser, problem, x, power, levels, noise, on_progress))
+            return to_unit_range(admm.pnp_admm(denoiser, problem, x, power, levels, noise, on_progress))
         levels = sde.power_levels(self.steps, _LAST_LEVEL, _FIRST_LEVEL)
-        x = visit(denoiser, problem, x, power, levels, noise, lambda done: on_progress(done / self.steps), curved)
+        x = anneal(denoiser, problem, x, power, levels, noise, lambda done: on_progress(done / self.steps), curved)
         return to_unit_range(x)
 
     @torch.no_grad()
@@ -172,7 +172,7 @@ class Auto(Solver):
             noisy = x + sigma * noise(x)
             if curved:
                 mean = denoiser(noisy, level(x, sigma))
-                x = descend(problem, mean, spectral_covariance(power, sigma), x, noise, noise)
+                x = fista(problem, mean, spectral_covariance(power, sigma), x, noise, noise)
             else:
                 x = draw_given(denoiser, problem, noisy, sigma, power, noise)
             on_progress(done / len(levels))

@@ -9,35 +9,35 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from pipeline.data.datasets.sources import ImageSource, Piece, class_names, read_pieces
+from pipeline.data.datasets.sources import Chunk, ImageSource, class_names, read_chunks
 from pipeline.data.images.codec import decode
 from pipeline.data.images.transforms import to_bytes, with_channels
 from pipeline.data.storage.location import Location
 from pipeline.errors import BadRow, Refused
 from pipeline.runtime.cluster.datasets import stream_values
-from pipeline.runtime.cluster.events import Board
-from pipeline.runtime.console import Meter
+from pipeline.runtime.cluster.events import EventQueue
+from pipeline.runtime.console import ProgressBar
 
 SHARE_IMAGES = 2048
 MAX_CLASSES = 100_000
 
 
 class _Scanned(NamedTuple):
-    first_piece: int
+    first_chunk: int
     images: np.ndarray
-    """Piece, row, checksum, channels, height and width of each."""
+    """Chunk, row, checksum, channels, height and width of each."""
     labels: list[str | int | None]
     content: bytes
     failures: list[tuple[str, str]]
 
 
 @dataclass(frozen=True)
-class Catalogue:
+class DatasetIndex:
     """A few numbers for each readable image. The images stay on storage."""
 
     root: Location
-    pieces: pa.Table
-    piece: np.ndarray
+    chunks: pa.Table
+    chunk: np.ndarray
     row: np.ndarray
     checksum: np.ndarray
     """Of its file, to notice when something else has taken its place."""
@@ -61,19 +61,19 @@ class Catalogue:
         """For each image, a number below 2⁶⁴ that follows from `content` alone."""
         return np.frombuffer(self.content.tobytes(), ">u8")[::4].astype(np.uint64)
 
-    def where(self, chosen: np.ndarray, failures: bool = True) -> "Catalogue":
+    def where(self, chosen: np.ndarray, failures: bool = True) -> "DatasetIndex":
         columns = {
-            name: getattr(self, name)[chosen] for name in ("piece", "row", "checksum", "label", "shapes", "content")
+            name: getattr(self, name)[chosen] for name in ("chunk", "row", "checksum", "label", "shapes", "content")
         }
         return replace(self, **columns, failures=self.failures if failures else [])
 
-    def piece_at(self, index: int) -> Piece:
-        return Piece(**self.pieces.slice(index, 1).to_pylist()[0])
+    def chunk_at(self, index: int) -> Chunk:
+        return Chunk(**self.chunks.slice(index, 1).to_pylist()[0])
 
 
-def _scan(root: Location, pieces: Sequence[Piece], first_piece: int, by_pixels: bool) -> Iterator[_Scanned]:
+def _scan(root: Location, chunks: Sequence[Chunk], first_chunk: int, by_pixels: bool) -> Iterator[_Scanned]:
     images, labels, content, failures = [], [], bytearray(), []
-    for index, entries in enumerate(read_pieces(root, pieces), first_piece):
+    for index, entries in enumerate(read_chunks(root, chunks), first_chunk):
         for entry in entries:
             try:
                 image = decode(entry.content)
@@ -86,25 +86,25 @@ def _scan(root: Location, pieces: Sequence[Piece], first_piece: int, by_pixels: 
                 pixels = to_bytes(with_channels(image, 3)) if by_pixels else None
                 known = entry.content if pixels is None else repr(pixels.shape).encode() + pixels.tobytes()
                 content += hashlib.sha256(known).digest()
-    yield _Scanned(first_piece, np.array(images, np.int32).reshape(-1, 6), labels, bytes(content), failures)
+    yield _Scanned(first_chunk, np.array(images, np.int32).reshape(-1, 6), labels, bytes(content), failures)
 
 
-def catalogue(
+def index_dataset(
     source: ImageSource, conditional: bool, cores: int, known: tuple[str, ...] | None = None, by_pixels: bool = False
-) -> Catalogue:
+) -> DatasetIndex:
     """`known` are the classes of a prior that is trained further."""
     readers, first = [], 0
     for share in source.shares(min(SHARE_IMAGES, max(16, source.count // (2 * cores)))):
         readers.append(partial(_scan, source.root, share, first, by_pixels))
         first += len(share)
     scanned: list[_Scanned] = []
-    with Meter("Checking images", source.count, "images") as meter:
-        meter.starting_workers()
+    with ProgressBar("Checking images", source.count, "images") as progress_bar:
+        progress_bar.starting_workers()
         done = 0
-        for part in stream_values(readers, cores, Board()):
+        for part in stream_values(readers, cores, EventQueue()):
             scanned.append(part)
-            meter.update(done := done + len(part.images) + len(part.failures))
-    scanned.sort(key=lambda part: part.first_piece)
+            progress_bar.update(done := done + len(part.images) + len(part.failures))
+    scanned.sort(key=lambda part: part.first_chunk)
     images = np.concatenate([part.images for part in scanned])
     failures = [failure for part in scanned for failure in part.failures]
     if not len(images):
@@ -114,9 +114,9 @@ def catalogue(
     unlabelled = (), np.zeros(len(images), np.int32)
     classes, label = _classes(source, images[:, 0], labels, known) if conditional else unlabelled
     content = np.frombuffer(b"".join(part.content for part in scanned), "S32")
-    pieces = pa.Table.from_pylist([piece._asdict() for piece in source.pieces])
-    return Catalogue(
-        source.root, pieces, images[:, 0], images[:, 1], images[:, 2], label, images[:, 3:], content, classes, failures
+    chunks = pa.Table.from_pylist([chunk._asdict() for chunk in source.chunks])
+    return DatasetIndex(
+        source.root, chunks, images[:, 0], images[:, 1], images[:, 2], label, images[:, 3:], content, classes, failures
     )
 
 
@@ -125,15 +125,15 @@ def _name(label: str | int | None, names: Sequence[str]) -> str | int | None:
 
 
 def _classes(
-    source: ImageSource, pieces: np.ndarray, labels: list[str | int | None], known: tuple[str, ...] | None
+    source: ImageSource, chunks: np.ndarray, labels: list[str | int | None], known: tuple[str, ...] | None
 ) -> tuple[tuple[str, ...], np.ndarray]:
-    files = sorted({piece.name for piece in source.pieces if piece.group is not None})
+    files = sorted({chunk.name for chunk in source.chunks if chunk.group is not None})
     lists = {name: own for name in files if (own := class_names(source.root / name))}
     names = next(iter(lists.values()), ())
     # Files that were exported apart may number their classes otherwise than the first.
     others = {name: own for name, own in lists.items() if own != names}
     labels = [
-        _name(label, others.get(source.pieces[piece].name, ())) for piece, label in zip(pieces, labels, strict=True)
+        _name(label, others.get(source.chunks[chunk].name, ())) for chunk, label in zip(chunks, labels, strict=True)
     ]
     # Hugging Face marks a missing label with -1.
     found = {label for label in labels if label not in (None, -1)}

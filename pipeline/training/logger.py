@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 
 from pipeline.data.results.manifest import Damaged, read_json, write_json
 from pipeline.networks.prior import CARD, WEIGHTS
-from pipeline.runtime.console import say
+from pipeline.runtime.console import log
 from pipeline.runtime.tracking.mlflow_models import MLMODEL, log_prior
 from pipeline.runtime.tracking.runs import MlflowFault, Point, Run
 from pipeline.training.checkpoints import Checkpoints
@@ -16,7 +16,7 @@ UNSENT = "unsent.json"
 SEND_SECONDS, RETRY_SECONDS, PARTING_SECONDS = 1, 5, 5
 
 
-class Recorder:
+class AsyncLogger:
     def __init__(self, checkpoints: Checkpoints, run: Run) -> None:
         self._checkpoints, self._run, self._unsent = checkpoints, run, checkpoints.folder / UNSENT
         self._stored = self._unsent.exists()
@@ -80,7 +80,7 @@ class Recorder:
                 down = False
             except (MlflowFault, OSError) as error:
                 if not down and isinstance(error, MlflowFault):
-                    say("MLflow does not answer. Training goes on, and what it missed is sent later.")
+                    log("MLflow does not answer. Training goes on, and what it missed is sent later.")
                 down = True
                 self._store()
 

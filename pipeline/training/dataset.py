@@ -10,15 +10,15 @@ import pyarrow as pa
 import ray
 from ray.data import Dataset
 
-from pipeline.data.datasets.sources import read_pieces
+from pipeline.data.datasets.sources import read_chunks
 from pipeline.data.images.codec import decode
 from pipeline.data.images.transforms import fit, to_bytes, with_channels
 from pipeline.errors import Stopped
 from pipeline.runtime.cluster.datasets import stream, stream_values
-from pipeline.runtime.cluster.events import Board
-from pipeline.training.batch import Batch, slot_range
-from pipeline.training.catalogue import Catalogue
-from pipeline.training.order import MIXED_PIECES, ExampleOrder
+from pipeline.runtime.cluster.events import EventQueue
+from pipeline.training.batch import Batch, rank_range
+from pipeline.training.dataset_index import DatasetIndex
+from pipeline.training.order import MIXED_CHUNKS, ExampleOrder
 
 BLOCK_BYTES = 64 * 2**20
 MAX_BLOCK_EXAMPLES = 8192
@@ -28,8 +28,8 @@ _MANY_READS, _FEW_CLASSES = 16, 32
 
 
 @dataclass(frozen=True)
-class Feed:
-    catalogue: Catalogue
+class TrainDataset:
+    index: DatasetIndex
     shape: tuple[int, int, int]
     patches: bool
     seed: int
@@ -45,26 +45,26 @@ class Feed:
     @property
     def repeats(self) -> int:
         """Examples cut from each image in an epoch. Decoding a photograph costs far more than cutting a patch."""
-        area = np.median(self.catalogue.shapes[:, 1:].prod(axis=1))
+        area = np.median(self.index.shapes[:, 1:].prod(axis=1))
         return int(np.clip(area // (self.shape[1] * self.shape[2]), 1, MAX_PATCHES)) if self.patches else 1
 
     @cached_property
     def order(self) -> ExampleOrder:
-        images = self.catalogue
+        images = self.index
         return ExampleOrder(
-            images.piece, len(images.pieces), self.repeats, self.block_examples, self.seed, self.sectioned
+            images.chunk, len(images.chunks), self.repeats, self.block_examples, self.seed, self.sectioned
         )
 
     def notes(self) -> list[str]:
         """On a layout that wastes reading, or that the shuffle cannot mix."""
-        notes, stored, sizes = [], self.catalogue, np.bincount(self.catalogue.piece)
-        mixed = min(len(stored), max(MIXED_PIECES * int(sizes.max()), self.block_examples))
+        notes, stored, sizes = [], self.index, np.bincount(self.index.chunk)
+        mixed = min(len(stored), max(MIXED_CHUNKS * int(sizes.max()), self.block_examples))
         if self.decoded is None and (reads := mixed // self.block_examples) >= _MANY_READS:
             notes.append(
                 f"With row groups of {sizes.max():,} images, each image is read about {reads:,} times in an epoch. "
                 "Write the Parquet with row_group_size=100."
             )
-        kinds = len(np.unique(np.stack([stored.piece, stored.label]), axis=1).T) if stored.classes else 0
+        kinds = len(np.unique(np.stack([stored.chunk, stored.label]), axis=1).T) if stored.classes else 0
         met = round(kinds * mixed / len(stored))
         if kinds < len(stored) / 2 and met < min(len(stored.classes) / 2, _FEW_CLASSES):
             notes.append(
@@ -77,21 +77,21 @@ class Feed:
         """Bytes (N, C, H, W) and labels at these places in the endless sequence of epochs."""
         images, corners = self.order.at(positions)
         pixels = self._read(images, corners) if self.decoded is None else ray.get(self.decoded)[images]
-        return pixels, self.catalogue.label[images]
+        return pixels, self.index.label[images]
 
-    def kept_if_small(self, examples: int, cores: int) -> "Feed":
+    def kept_if_small(self, examples: int, cores: int) -> "TrainDataset":
         """For a run of so many examples. Decoding a small dataset in every epoch would take time from training."""
-        count = len(self.catalogue)
+        count = len(self.index)
         if self.patches or examples < 2 * count or count * np.prod(self.shape) > MAX_KEPT_BYTES:
             return self
         shared, decoded = self._shared(), np.empty((count, *self.shape), np.uint8)
         spans = np.array_split(np.arange(count), min(count, max(cores, count // MAX_BLOCK_EXAMPLES)))
-        for span, pixels in stream_values([partial(_decoded, shared, span) for span in spans], cores, Board()):
+        for span, pixels in stream_values([partial(_decoded, shared, span) for span in spans], cores, EventQueue()):
             decoded[span] = pixels
         return replace(self, decoded=ray.put(decoded))
 
-    def _shared(self) -> "ray.ObjectRef[Feed]":
-        shared = replace(self, catalogue=replace(self.catalogue, content=np.empty(0), failures=[]))
+    def _shared(self) -> "ray.ObjectRef[TrainDataset]":
+        shared = replace(self, index=replace(self.index, content=np.empty(0), failures=[]))
         # With its order, whose arrays each reader then maps from the object store, and need not work out again.
         vars(shared)["order"] = self.order
         return ray.put(shared)
@@ -99,18 +99,18 @@ class Feed:
     def _read(self, images: np.ndarray, corners: np.ndarray) -> np.ndarray:
         wanted: dict[int, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
         for place, image in enumerate(images):
-            wanted[int(self.catalogue.piece[image])][int(self.catalogue.row[image])].append(place)
+            wanted[int(self.index.chunk[image])][int(self.index.row[image])].append(place)
         cut = np.empty((len(images), *self.shape), np.uint8)
-        pieces = [self.catalogue.piece_at(index)._replace(rows=max(rows) + 1) for index, rows in wanted.items()]
-        for rows, piece, entries in zip(wanted.values(), pieces, read_pieces(self.catalogue.root, pieces), strict=True):
+        chunks = [self.index.chunk_at(index)._replace(rows=max(rows) + 1) for index, rows in wanted.items()]
+        for rows, chunk, entries in zip(wanted.values(), chunks, read_chunks(self.index.root, chunks), strict=True):
             for entry in entries:
                 if places := rows.pop(entry.row, None):
                     # It might be a held-out image now, or one of another class.
-                    if entry.checksum != self.catalogue.checksum[images[places[0]]]:
+                    if entry.checksum != self.index.checksum[images[places[0]]]:
                         raise Stopped(f"{entry.id} changed during training. Run the job again.")
                     cut[places] = self._cut(entry.content, corners[places])
             if rows:
-                raise Stopped(f"{piece.name} changed during training. Run the job again.")
+                raise Stopped(f"{chunk.name} changed during training. Run the job again.")
         return cut
 
     def _cut(self, content: bytes, corners: np.ndarray) -> np.ndarray:
@@ -121,29 +121,31 @@ class Feed:
         starts = (corners * (np.array(image.shape[1:]) - size + 1)).astype(int)
         return to_bytes(np.stack([image[:, top : top + size, left : left + size] for top, left in starts]))
 
-    def dataset(self, steps: range, batch_size: int, slots: int, readers: int) -> Dataset:
-        """A row for each step and worker. Blocks take turns by slot, as Ray Train deals them out."""
+    def blocks(self, steps: range, batch_size: int, ranks: int, readers: int) -> Dataset:
+        """A row for each step and worker. Blocks take turns by rank, as Ray Train deals them out."""
         shared = self._shared()
-        length = max(1, self.block_examples * slots // batch_size)
+        length = max(1, self.block_examples * ranks // batch_size)
         spans = [steps[start : start + length] for start in range(0, len(steps), length)]
         return stream(
-            [partial(_block, shared, span, batch_size, slot, slots) for span in spans for slot in range(slots)], readers
+            [partial(_block, shared, span, batch_size, rank, ranks) for span in spans for rank in range(ranks)], readers
         )
 
 
-def _decoded(shared: "ray.ObjectRef[Feed]", images: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _decoded(shared: "ray.ObjectRef[TrainDataset]", images: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     yield images, ray.get(shared)._read(images, np.zeros((len(images), 2)))
 
 
-def _block(shared: "ray.ObjectRef[Feed]", steps: range, batch_size: int, slot: int, slots: int) -> Iterator[pa.Table]:
-    own = np.arange(batch_size)[slot_range(batch_size, slot, slots)]
+def _block(
+    shared: "ray.ObjectRef[TrainDataset]", steps: range, batch_size: int, rank: int, ranks: int
+) -> Iterator[pa.Table]:
+    own = np.arange(batch_size)[rank_range(batch_size, rank, ranks)]
     images, labels = ray.get(shared).examples(((np.array(steps)[:, None] - 1) * batch_size + own).ravel())
     columns = {"images": images, "labels": labels.astype(np.int64)}
     cells = {name: [part.tobytes() for part in np.split(each, len(steps))] for name, each in columns.items()}
-    yield pa.table({"step": list(steps), "slot": [slot] * len(steps), **cells})
+    yield pa.table({"step": list(steps), "rank": [rank] * len(steps), **cells})
 
 
 def unpack_batches(block: pa.Table, shape: tuple[int, int, int]) -> Iterator[Batch]:
-    for step, slot, images, labels in zip(*block.select(["step", "slot", "images", "labels"]).columns, strict=True):
+    for step, rank, images, labels in zip(*block.select(["step", "rank", "images", "labels"]).columns, strict=True):
         pixels = np.frombuffer(images.as_buffer(), np.uint8).reshape(-1, *shape)
-        yield Batch(step.as_py(), slot.as_py(), pixels.copy(), np.frombuffer(labels.as_buffer(), np.int64).copy())
+        yield Batch(step.as_py(), rank.as_py(), pixels.copy(), np.frombuffer(labels.as_buffer(), np.int64).copy())

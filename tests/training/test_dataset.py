@@ -9,8 +9,8 @@ import pytest
 from pipeline.data.datasets.sources import find_images
 from pipeline.data.storage.location import Location
 from pipeline.errors import Refused, Stopped
-from pipeline.training.catalogue import catalogue
-from pipeline.training.feed import Feed, unpack_batches
+from pipeline.training.dataset import TrainDataset, unpack_batches
+from pipeline.training.dataset_index import index_dataset
 from tests.support import png
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -22,7 +22,7 @@ def flat(value):
 
 
 def scan(folder, conditional=False):
-    return catalogue(find_images(Location.parse(str(folder), "input")), conditional, cores=1)
+    return index_dataset(find_images(Location.parse(str(folder), "input")), conditional, cores=1)
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +33,7 @@ def feed(cluster, tmp_path_factory):
     rows = [{"image": {"bytes": flat(value), "path": None}, "label": value // 50} for value in range(100)]
     table = pa.Table.from_pylist(rows).replace_schema_metadata({"huggingface": json.dumps(features)})
     pq.write_table(table, file, row_group_size=7)
-    return Feed(scan(file, conditional=True), (1, 4, 4), patches=False, seed=0)
+    return TrainDataset(scan(file, conditional=True), (1, 4, 4), patches=False, seed=0)
 
 
 def test_each_epoch_has_every_image_once_with_its_class_in_a_new_mixed_order(feed):
@@ -41,13 +41,13 @@ def test_each_epoch_has_every_image_once_with_its_class_in_a_new_mixed_order(fee
     first, second = images[:, 0, 0, 0].reshape(2, 100)
     assert sorted(first) == sorted(second) == list(range(100))
     assert list(first) != list(second)
-    assert feed.catalogue.classes == ("zebra", "ant")
+    assert feed.index.classes == ("zebra", "ant")
     np.testing.assert_array_equal(labels, images[:, 0, 0, 0] // 50)
     assert 5 < labels[:25].sum() < 20
 
 
 def test_a_step_has_the_same_images_on_any_number_of_workers_and_from_any_start(feed):
-    blocks = feed.dataset(range(14, 18), batch_size=7, slots=3, readers=1).iter_batches(
+    blocks = feed.blocks(range(14, 18), batch_size=7, ranks=3, readers=1).iter_batches(
         batch_size=None, batch_format="pyarrow"
     )
     batches = sorted(
@@ -62,7 +62,7 @@ def test_a_step_has_the_same_images_on_any_number_of_workers_and_from_any_start(
 def test_patches_are_cut_from_everywhere_at_the_images_own_scale(tmp_path):
     image = np.arange(256).reshape(1, 16, 16)
     (tmp_path / "a.png").write_bytes(png(image / 255))
-    patches, _ = Feed(scan(tmp_path), (3, 4, 4), patches=True, seed=0).examples(np.arange(2000))
+    patches, _ = TrainDataset(scan(tmp_path), (3, 4, 4), patches=True, seed=0).examples(np.arange(2000))
     np.testing.assert_array_equal(patches - patches[:, :1, :1, :1], np.broadcast_to(image[:, :4, :4], patches.shape))
     assert set(patches[:, 0, 0, 0]) == set(image[0, :13, :13].ravel())
 
@@ -78,7 +78,7 @@ def test_folders_are_classes_and_the_digest_follows_the_content(tmp_path):
     with pytest.raises(Refused, match="number of classes"):
         scan(tmp_path / "dog", conditional=True)
     with pytest.raises(Stopped, match=r"dog/a\.png changed"):
-        Feed(found, (1, 4, 4), patches=False, seed=0).examples(np.arange(3))
+        TrainDataset(found, (1, 4, 4), patches=False, seed=0).examples(np.arange(3))
 
 
 def test_a_small_dataset_that_is_kept_decoded_gives_the_same_examples(feed):
@@ -103,11 +103,11 @@ def test_files_that_number_their_classes_differently_are_read_by_name(tmp_path):
 def test_a_layout_that_reads_slowly_or_mixes_badly_is_noted(feed, rows, by_class, noted):
     index = np.arange(10_000)
     stored = replace(
-        feed.catalogue,
-        piece=index // rows,
+        feed.index,
+        chunk=index // rows,
         row=index % rows,
         label=index // 100 if by_class else index % 100,
         classes=tuple(map(str, range(100))),
     )
-    notes = Feed(stored, (3, 256, 256), patches=False, seed=0).notes()
+    notes = TrainDataset(stored, (3, 256, 256), patches=False, seed=0).notes()
     assert [noted in note for note in notes] == [True] * bool(noted)
