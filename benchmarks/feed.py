@@ -17,6 +17,7 @@ from statistics import median
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import ray
 
 from pipeline.data.datasets.sources import Chunk, find_images, read_chunk
 from pipeline.data.storage.location import Location
@@ -38,11 +39,12 @@ def timed(work):
 
 
 def loose_files(count, root=None, chunks=None, checksums=None):
-    """The catalogue of so many image files."""
+    """The index of so many image files."""
     zeros = np.zeros(count, np.int32)
-    table = (
-        pa.Table.from_pylist([chunk._asdict() for chunk in chunks]) if chunks else pa.table({"name": pa.nulls(count)})
-    )
+    if chunks:
+        table = pa.Table.from_pylist([chunk._asdict() for chunk in chunks])
+    else:
+        table = pa.table({"name": pa.array(np.arange(count)).cast(pa.string())})
     shapes, checksums = np.broadcast_to(SHAPE, (count, 3)), zeros if checksums is None else checksums
     return DatasetIndex(root, table, np.arange(count, dtype=np.int32), zeros, checksums, zeros, shapes, zeros, (), [])
 
@@ -82,15 +84,16 @@ def object_store(data):
     return median(speeds) >= LEAST_IMAGES_A_SECOND
 
 
-def block_seconds(feed):
-    """To find the images of a block, at places all over the first ten epochs."""
-    starts = np.random.default_rng(0).integers(10 * len(feed.index), size=40 if feed.sectioned else 3)
-    order, block = feed.order, np.arange(feed.block_examples)
-    return median(timed(lambda start=start: order.at(start + block))[1] for start in starts)
+def block_seconds(dataset):
+    """To take the dataset from Ray's object store, as a reader does, and find the images of a block."""
+    starts = np.random.default_rng(0).integers(10 * len(dataset.index), size=40 if dataset.sectioned else 3)
+    shared, block = dataset._shared(), np.arange(dataset.block_examples)
+    return median(timed(lambda start=start: ray.get(shared).order.at(start + block))[1] for start in starts)
 
 
 def growth():
     seconds = []
+    ray.init(address="local", num_cpus=1, include_dashboard=False, logging_level="error")
     for count in (10**5, 10**6, 10**7):
         feed = TrainDataset(loose_files(count), SHAPE, patches=False, seed=0)
         seconds.append(block_seconds(feed))

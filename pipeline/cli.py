@@ -25,6 +25,23 @@ JOBS = {
     "doctor": "Check a cluster's nodes, GPUs, storage and MLflow.",
     "demo": "Train, degrade and restore, on photographs that are installed already.",
 }
+EXAMPLES = {
+    "train": "input=photos name=mine size=32 steps=3000",
+    "sample": "model=models:/mine@champion output=samples count=64",
+    "degrade": "input=photos output=measurements size=32",
+    "restore": "input=scans output=restored strength=1 limit=20",
+    "evaluate": "model=models:/mine@champion input=held-out output=scores",
+    "retrain": "input=photos name=nightly size=32 steps=3000",
+    "promote": "model=models:/mine@previous",
+    "export": "model=models:/mine@champion output=my-prior",
+    "doctor": "storage=s3://my-bucket/checkpoints",
+    "demo": "output=scorepipe-demo",
+}
+"""A job's `--help` starts with its example, and then with the keys in that."""
+RUNNING = (
+    *("engine", "workers", "device", "precision", "autoscale", "worker_cores"),
+    *("plugins", "max_failed_rows", "seed", "verbose"),
+)
 DONE, FAILED, REFUSED = 0, 1, Refused.exit_code
 
 
@@ -50,19 +67,30 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def job_help(job: str) -> str:
+    from pipeline.configuration import describe_keys
+
+    needed = [setting.partition("=")[0] for setting in EXAMPLES[job].split()]
+    groups = {"The keys that most people need": needed, "Where and how it runs": RUNNING}
+    return (
+        f"{JOBS[job]} For example:\n\n  scorepipe {job} {EXAMPLES[job]}\n\n"
+        f"usage: scorepipe {job} [CONFIG.yaml] [key=value …] [--dry-run]\n\n"
+        + describe_keys(getattr(pipeline, f"{job.title()}Config"), groups)
+    )
+
+
 def _run(options: argparse.Namespace, after_imports: Callable[[], None]) -> int:
     # A job imports torch, which takes seconds that `scorepipe --help` need not wait for.
-    from pipeline.configuration import build_config, describe_keys, read_arguments, to_yaml
+    from pipeline.configuration import build_config, read_arguments, to_yaml
     from pipeline.runtime.console import log, silent_process
     from pipeline.runtime.plugins import import_plugins
 
     values = read_arguments(options.settings)
     import_plugins(values.get("plugins", []))
-    model = getattr(pipeline, f"{options.job.title()}Config")
     if options.help:
-        print(f"scorepipe {options.job} [CONFIG.yaml] [key=value …]\n\n{JOBS[options.job]}\n\n{describe_keys(model)}")
+        print(job_help(options.job))
         return DONE
-    config = build_config(model, values)
+    config = build_config(getattr(pipeline, f"{options.job.title()}Config"), values)
     options.verbose = config.verbose
     with nullcontext() if config.verbose else silent_process():
         if options.dry_run:

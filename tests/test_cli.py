@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -5,7 +6,7 @@ import pytest
 import yaml
 
 import pipeline
-from pipeline.cli import JOBS, main
+from pipeline.cli import EXAMPLES, JOBS, main
 from tests.support import ROOT
 
 CONFIGS = sorted((ROOT / "configs").glob("*.yaml"))
@@ -46,3 +47,15 @@ def test_credentials_in_a_uri_are_never_printed(capsys):
 def test_the_list_of_jobs_needs_no_heavy_import():
     code = "import sys, pipeline.cli; pipeline.cli.main(['--help']); assert not {'torch', 'ray'} & set(sys.modules)"
     assert "restore" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_help_starts_with_an_example_that_is_valid_and_requires_only_what_the_job_does(job, capsys):
+    assert main([job, "--help"]) == 0
+    printed = capsys.readouterr().out
+    assert printed.splitlines()[2] == f"  scorepipe {job} {EXAMPLES[job]}"
+    assert main([job, *EXAMPLES[job].split(), "--dry-run"]) == 0
+    fields = getattr(pipeline, f"{job.title()}Config").model_fields
+    keys = re.findall(r"^  ([\w.]+)(?:  \((.*)\))?$", printed, re.MULTILINE)
+    assert len(keys) == len(dict(keys))
+    assert {key for key, label in keys if label == "required"} == {key for key in fields if fields[key].is_required()}

@@ -3,7 +3,7 @@
 import inspect
 import textwrap
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import yaml
@@ -20,17 +20,34 @@ def to_yaml(config: Settings) -> str:
     return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True, width=float("inf"))
 
 
-def describe_keys(model: type[Settings]) -> str:
-    """Each dotted key once, with its default, its meaning, its choices and the kinds that have it."""
-    return "\n".join(_lines([model], "", None, ()))
+def describe_keys(model: type[Settings], groups: Mapping[str, Sequence[str]] = {}) -> str:
+    """Each dotted key once, with its default, its meaning, its choices and the kinds that have it.
+
+    `groups` gives headings, and the top-level keys that go under each. Keys that it does not name follow the first.
+    """
+    if not groups:
+        return "\n".join(_lines([model], "", None, ()))
+    named = {key for keys in groups.values() for key in keys}
+    rest = [key for key in model.model_fields if key not in named]
+    # A choice by kind has many keys, so each gets a heading of its own.
+    nested = {f"The {key}": [key] for key in rest if members(model.model_fields[key].annotation)}
+    first, *later = groups.items()
+    plain = ("Other keys", [key for key in rest if [key] not in nested.values()])
+    sections = []
+    for heading, keys in (first, plain, *nested.items(), *later):
+        if lines := [line for key in keys for line in _lines([model], "", None, (), only=key)]:
+            sections.append("\n".join([f"{heading}:", *lines]))
+    return "\n\n".join(sections)
 
 
-def _lines(models: list[type[Settings]], prefix: str, default: Any, above: tuple[Any, ...]) -> Iterator[str]:
+def _lines(
+    models: list[type[Settings]], prefix: str, default: Any, above: tuple[Any, ...], only: str | None = None
+) -> Iterator[str]:
     """The keys of one section, which holds one of `models` and is `default` if left out."""
     fields: dict[str, dict[type[Settings], FieldInfo]] = defaultdict(dict)
     for model in models:
         for name, field in model.model_fields.items():
-            if name != "kind":
+            if name != "kind" and only in (None, name):
                 fields[name][model] = field
     for name, owners in fields.items():
         defaults = {
@@ -63,7 +80,13 @@ def _key_lines(
 ) -> Iterator[str]:
     shown = _kinds_by_text({model: _shown(value) for model, value in defaults.items()})
     meanings = _kinds_by_text({model: _meaning(field) for model, field in owners.items()})
-    yield f"  {key}" + (f"  ({next(iter(shown))})" if len(shown) == 1 else "")
+    if "required" in shown and any(map(kind_of, owners)):
+        # The job runs without it, unless one of these kinds is chosen.
+        shown = {"needed" if text == "required" else text: kinds for text, kinds in shown.items()}
+        label = f"needed for {shown['needed']}"
+    else:
+        label = next(iter(shown))
+    yield f"  {key}" + (f"  ({label})" if len(shown) == 1 else "")
     for meaning, kinds in meanings.items():
         yield from _wrapped(None if everywhere and len(meanings) == 1 else f"[{kinds}]", meaning)
     if len(shown) > 1:

@@ -46,4 +46,5 @@ def to_model_range(image: Tensor) -> Tensor:
 
 
 def to_unit_range(x: Tensor) -> Tensor:
+    """Map the networks' [-1, 1] to [0, 1], as users and operators see intensities."""
     return (x + 1) / 2

@@ -19,6 +19,8 @@ _PEAK = "The expected count at intensity 1. y is counts / peak."
 
 
 class Gaussian(Settings):
+    """White noise of one standard deviation everywhere."""
+
     kind: Literal["gaussian"] = "gaussian"
     sigma: float = Field(ge=0, le=1e6, description=_SIGMA)
 

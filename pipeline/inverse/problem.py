@@ -39,6 +39,8 @@ def row_norm(values: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Problem:
+    """A batch of measurements y = A(x) + noise, with their operator, their noise model and their own tensors."""
+
     y: Tensor
     """(B, …). Values that the operator does not observe are ignored, whatever they are."""
     operator: Operator
@@ -59,7 +61,7 @@ class Problem:
 
     @cached_property
     def observed(self) -> Tensor:
-        """Booleans in the shape of y."""
+        """Which values of y were measured, as booleans in its shape."""
         given = self.operator.observed(self.y, self.tensors)
         return torch.ones_like(self.y, dtype=torch.bool) if given is None else (given != 0).expand_as(self.y)
 
@@ -79,7 +81,7 @@ class Problem:
         return self.seen(self.y - self.predict(x))
 
     def variance(self, signal: Tensor) -> Tensor:
-        """Of each value's noise, if this is its mean."""
+        """The variance of each measured value's noise, given the noise-free `signal`."""
         return self.noise.variance(self.seen(signal)).clamp_min(NOISE_FLOOR**2)
 
     def residual(self, x: Tensor) -> Tensor:

@@ -79,7 +79,7 @@ def solve(
 
 
 def _mean_and_spread(draw: Callable[[int], Tensor], count: int, twins: Twins) -> tuple[Tensor, Tensor]:
-    """By Welford's update, so that no draw is kept."""
+    """The mean and the standard deviation of `count` draws, by Welford's update, which keeps none of them."""
     mean = draw(0)
     squares = torch.zeros_like(mean)
     for done in range(1, count):
@@ -99,7 +99,7 @@ def _solve_apart(
     tile: int | None,
     on_progress: OnProgress,
 ) -> Solution:
-    """For an operator that some rows' tensors make linear, and others' do not."""
+    """Solve a batch group by group, where the operator is linear for some rows' tensors and not for others'."""
     x, residual = problem.blank(), problem.y.new_zeros(len(problem.y))
     spread = problem.blank() if samples > 1 else None
     names = sorted(set(groups))

@@ -40,7 +40,7 @@ class Tiled:
         return self.with_variance(noisy, sigma, label)[0]
 
     def tiles(self, image: Tensor) -> Iterator[tuple[tuple[Any, ...], Tensor]]:
-        """Each one's index and weights. A pixel's weights add up to 1."""
+        """Yield each tile's index into the image, and its blending weights. A pixel's weights add up to 1."""
         for (rows, down), (columns, across) in product(*(self._spans(side, image) for side in image.shape[2:])):
             yield (..., rows, columns), down[:, None] * across
 

@@ -8,7 +8,7 @@ import numpy as np
 class Batch(NamedTuple):
     step: int
     rank: int
-    """Which of the step's parts this is."""
+    """The rank of the worker that this part is for."""
     images: np.ndarray
     labels: np.ndarray
 

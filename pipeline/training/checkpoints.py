@@ -17,7 +17,7 @@ CHECKPOINT = "checkpoint.json"
 STATE = "state.safetensors"
 KEPT = 3
 _IMPLIED = {"optimiser": "adam"}
-"""What a run has that records no such setting."""
+"""The values that a run has if its record lacks these settings."""
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,11 @@ class Checkpoints:
         return sorted(int(each[1]) for each in found if each)
 
     def steps(self) -> list[int]:
-        """Those whose checkpoint was written to the end, rising."""
+        """The steps whose checkpoints were written to the end, in rising order."""
         return [step for step in self._begun() if (self._at(step) / CHECKPOINT).exists()]
 
     def settings(self) -> dict[str, Any]:
-        """Those that its checkpoints were made with, if it has any."""
+        """The settings that the run's checkpoints were made with, or none if it has no checkpoint."""
         return (
             _IMPLIED | read_json(self.folder / RUN)["settings"] if (self.folder / RUN).exists() and self.steps() else {}
         )

@@ -56,7 +56,7 @@ class TrainDataset:
         )
 
     def notes(self) -> list[str]:
-        """On a layout that wastes reading, or that the shuffle cannot mix."""
+        """Advice for the user, if the dataset's layout wastes reading or defeats the shuffle."""
         notes, stored, sizes = [], self.index, np.bincount(self.index.chunk)
         mixed = min(len(stored), max(MIXED_CHUNKS * int(sizes.max()), self.block_examples))
         if self.decoded is None and (reads := mixed // self.block_examples) >= _MANY_READS:

@@ -40,7 +40,7 @@ class DatasetIndex:
     chunk: np.ndarray
     row: np.ndarray
     checksum: np.ndarray
-    """Of its file, to notice when something else has taken its place."""
+    """A checksum of each image's file, to notice when another has taken its place."""
     label: np.ndarray
     """An index into `classes`, or their count for an image that has none."""
     shapes: np.ndarray

@@ -33,5 +33,5 @@ def apart_from(images: DatasetIndex, held_out: DatasetIndex) -> DatasetIndex:
 
 
 def to_compare(held_out: DatasetIndex, most: int = MAX_COMPARED) -> DatasetIndex:
-    """Each image once: copies would make a chance gain look certain."""
+    """The held-out images without their duplicates, which would make a chance gain look certain."""
     return held_out.where(np.sort(np.unique(held_out.keys(), return_index=True)[1][:most]))

@@ -43,7 +43,7 @@ class Hyperparameters:
     optimiser: Optimiser = "muon"
 
     def rate(self, step: int) -> float:
-        """At step 1, 2, …: it rises, holds, and falls in a straight line."""
+        """The learning rate at step 1, 2, …. It warms up, holds, and then decays linearly."""
         warm_up = min(WARM_UP_SHARE * self.steps, MAX_WARM_UP_STEPS)
         return self.learning_rate * min(1, step / warm_up, (self.steps - step + 1) / (DECAY_SHARE * self.steps))
 
@@ -88,7 +88,7 @@ class Learner:
             hyperparameters.card.data.std,
         )
         self.generator = torch.Generator(device)
-        """Of the noise. A GPU's draws other numbers than a CPU's from the same seed."""
+        """The generator of the noise. From one seed, a GPU's gives other numbers than a CPU's."""
 
     def noise(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """Times, noise, and which labels to drop. They follow from the step, so resuming needs no generator's state."""
@@ -169,7 +169,7 @@ class Learner:
         return Prior(card, self.ema.network)
 
     def state(self) -> dict[str, Tensor]:
-        """With the averaged weights, all that a resumed run needs."""
+        """The raw weights and the optimisers' state. With the averaged weights, that is all that resuming needs."""
         state = {f"weights/{name}": value for name, value in self.network.state_dict().items()}
         for name, parameter, optimiser in self._optimised():
             state |= {f"{key}/{name}": value for key, value in optimiser.state[parameter].items()}
@@ -178,7 +178,7 @@ class Learner:
         return storable(state)
 
     def set_loss_scale(self, scale: float) -> None:
-        """Only fp16 has one."""
+        """Set the factor by which fp16 scales the loss. Other precisions ignore it."""
         self._scaler.load_state_dict(self._scaler.state_dict() | {"scale": float(scale)})
 
     def begin_with(self, weights: Mapping[str, Tensor]) -> None:

@@ -37,7 +37,7 @@ VALIDATIONS, LEAST_STEPS_UNVALIDATED = 20, 200
 
 
 class Working(NamedTuple):
-    """From here on, there is something to save."""
+    """A worker has begun its first step, so from now on there is something to save."""
 
 
 class Measured(NamedTuple):

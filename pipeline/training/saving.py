@@ -29,7 +29,7 @@ class Saver:
         self._saved(step)
 
     def check(self) -> None:
-        """Raise what a write that has ended raised."""
+        """Raise the error of a background write that has failed."""
         if self._writing and self._writing.done():
             self.finish()
 

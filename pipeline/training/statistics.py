@@ -10,11 +10,11 @@ from pipeline.training.dataset import TrainDataset
 
 EXAMPLES = 2048
 MIN_STD = 0.05
-"""Keeps the network's input finite on flat images."""
+"""The least standard deviation that is recorded, which keeps the network's input finite on flat images."""
 
 
 def measure_statistics(dataset: TrainDataset) -> DataStatistics:
-    """From the run's first examples, which are a random sample."""
+    """Measure the mean, deviation and spectrum of the run's first examples, which are a random sample."""
     pixels, _ = dataset.examples(np.arange(max(1, min(EXAMPLES, dataset.block_examples // 4))))
     x = to_model_range(torch.from_numpy(pixels) / 255)
     return DataStatistics(

@@ -27,7 +27,7 @@ from pipeline.training.loop import Measured, Previewed, ReplicaChecksum, Saved, 
 _RAY_FOLDER = "ray"
 BLOCKS_AHEAD = 4
 MAX_TRIES = 4
-"""From one and the same checkpoint."""
+"""Training gives up after this many failures from one and the same checkpoint."""
 
 
 def _run_workers(

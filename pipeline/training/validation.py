@@ -25,7 +25,7 @@ class Validation(NamedTuple):
 
     @classmethod
     def of(cls, held_out: DatasetIndex, card: PriorConfig, seed: int) -> "Validation | None":
-        """Few enough that one round takes about as long as four steps."""
+        """Load so few of the held-out images that scoring them takes about as long as four training steps."""
         count = min(MAX_IMAGES, max(LEAST_IMAGES, MAX_PIXELS // math.prod(card.size)))
         chosen, images, digests = to_compare(held_out, count), [], []
         wanted = {int(chunk): set(chosen.row[chosen.chunk == chunk].tolist()) for chunk in np.unique(chosen.chunk)}

@@ -73,7 +73,7 @@ def demo(config: DemoConfig) -> DemoSummary:
     alone = config.model_dump(include={"seed", "verbose"})
 
     def place(name: str) -> str:
-        """Below the output as it was typed, so that a URI keeps its options."""
+        """A place below the output, built from the text that was typed, so that a URI keeps its options."""
         path, mark, options = config.output.partition("?") if folder.scheme else (config.output, "", "")
         return f"{path.rstrip('/')}/{name}{mark}{options}"
 

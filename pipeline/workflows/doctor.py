@@ -86,7 +86,7 @@ def _places(config: DoctorConfig) -> tuple[list[Location], list[Check]]:
 
 
 def _check_mlflow() -> Check:
-    """Only a job's driver talks to MLflow."""
+    """Check MLflow from the driver, since no worker talks to it."""
     if not can_track():
         found = "MLFLOW_TRACKING_URI is not set, and a submitted job has no folder of its own for a database."
         return Check("MLflow", found, "Set it in the head's environment: train needs it.", DRIVER)

@@ -50,9 +50,11 @@ def test_a_key_is_the_one_that_was_typed(typed, key):
     assert [entry.id for entries in read_chunks(source.root, source.chunks) for entry in entries] == ["a b#é.png"]
 
 
-@pytest.mark.parametrize("uri", ["s3://scorepipe/what?", "s3://scorepipe/a?.png", "s3://scorepipe#2"])
+@pytest.mark.parametrize(
+    "uri", ["s3://scorepipe/what?", "s3://scorepipe/a?.png", "s3://scorepipe#2", "s3://scorepipe/20%above"]
+)
 def test_a_uri_that_may_mean_two_things_is_refused(uri):
-    with pytest.raises(Refused, match=r"write (# as %23|%3F)"):
+    with pytest.raises(Refused, match=r"write (# as %23|%3F|%25)"):
         Location.parse(uri, "input")
 
 

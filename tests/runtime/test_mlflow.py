@@ -110,6 +110,12 @@ def test_databricks_is_a_server(uri, monkeypatch):
     assert (str(Tracking()), Tracking().has_no_runs) == (uri, False)
 
 
+def test_unity_catalog_is_refused_before_any_training(monkeypatch):
+    monkeypatch.setenv("MLFLOW_REGISTRY_URI", "databricks-uc")
+    with pytest.raises(pipeline.Refused, match="Unity Catalog"):
+        Tracking().check()
+
+
 def test_the_database_stays_in_a_working_folder_with_an_odd_name(tmp_path, monkeypatch):
     (folder := tmp_path / "my%20scans? #1 é").mkdir()
     monkeypatch.chdir(folder)

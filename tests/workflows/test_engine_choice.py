@@ -12,13 +12,15 @@ import pytest
 import torch
 
 import pipeline
+from pipeline.data.datasets.sources import find_images
 from pipeline.data.storage.lease import leased
 from pipeline.data.storage.location import Location
+from pipeline.inference.engine.batching import Batching, ReaderContext, row_key
 from pipeline.inference.engine.pool_job import PoolJob
 from pipeline.runtime.cluster.connect import Cluster
 from pipeline.runtime.tracking.runs import Tracking
 from pipeline.workflows.common.config import BatchConfig
-from tests.support import noisy_row, results, write_rows
+from tests.support import crop, noisy_row, png, results, write_rows
 
 JOB = """
 import sys, pipeline.cli, pipeline.inference.engine.inline_pool as inline
@@ -111,6 +113,27 @@ def test_a_rerun_logs_to_mlflow_what_the_run_before_could_not(arguments, monkeyp
     assert pipeline.restore(config).skipped == 6
     run = json.loads((arguments["output"] / "_scorepipe.json").read_text())["mlflow_run"]
     assert Tracking().client.get_run(run).data.metrics["ok"] == 6
+
+
+def test_rows_that_share_an_id_have_keys_of_their_own_so_none_is_lost_when_a_pool_is_replaced(tmp_path):
+    for name in "ab":
+        write_rows(tmp_path / f"{name}.parquet", [{"id": index, "image": png(crop(index))} for index in range(3)])
+    source = find_images(Location.parse(str(tmp_path), "input"))
+    (rows,) = Batching(9, 10**9).pictures(source.root, source.chunks, False, ReaderContext(None, lambda _: None))
+    assert (len({row.id for row in rows}), len(set(map(row_key, rows)))) == (3, 6)
+
+
+def test_the_callers_torch_settings_change_no_result(arguments, tmp_path):
+    pipeline.restore(pipeline.RestoreConfig(**arguments, engine="inline"))
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.inference_mode(), torch.autocast("cpu"):
+            pipeline.restore(pipeline.RestoreConfig(**arguments | {"output": tmp_path / "again"}, engine="inline"))
+        assert torch.get_default_dtype() == torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)
+    first, again = results(arguments["output"]), results(tmp_path / "again")
+    assert [row["image"] for row in again.values()] == [row["image"] for row in first.values()]
 
 
 def test_a_job_leaves_the_callers_logging_warnings_and_threads_alone(arguments, monkeypatch, caplog):

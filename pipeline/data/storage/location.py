@@ -44,6 +44,8 @@ class Location:
         scheme = text.partition("://")[0].lower()
         try:
             filesystem, path = FileSystem.from_uri(_encoded(text, key))
+        except UnicodeDecodeError as error:
+            raise Refused(f"{key} has a % that is taken for the start of an escape. In a name, write %25.") from error
         except pa.ArrowException as error:
             raise Refused(
                 f"{key} is a {scheme}:// URI that pyarrow cannot open. Give a path, s3:// or gs://."

@@ -3,12 +3,11 @@
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from pipeline.data.datasets.measurements import Layout, Measurement, read_measurements
 from pipeline.data.datasets.sources import Chunk, read_chunks
-from pipeline.data.results.store import Stored
+from pipeline.data.results.store import Stored, id_key
 from pipeline.data.storage.location import Location
 from pipeline.runtime.cluster.resources import Plan
 
@@ -48,7 +47,7 @@ R = TypeVar("R", bound=Row)
 
 @dataclass(frozen=True)
 class Draw:
-    """A sample to make."""
+    """One sample that `sample` is to generate."""
 
     id: int
     pixels: int
@@ -63,23 +62,30 @@ class EncodedImage:
     id: str
     content: bytes
     digest: str
+    position: tuple[Chunk, int] | None = None
+    """Its chunk and its row there, since the ids of a dataset may repeat."""
     batch_key: None = None
 
     @property
     def pixels(self) -> int:
-        """A guess from its size in bytes."""
+        """The number of pixels, guessed from the file's size in bytes."""
         return len(self.content) // 2 + 1
+
+
+def row_key(row: Row) -> bytes:
+    """What tells a row from all others of one run."""
+    return id_key(getattr(row, "position", None) or row.id)
 
 
 @dataclass(frozen=True)
 class Batching:
     rows: int
     pixels: int
-    """A batch is full when it has reached either."""
+    """A batch is full when it has this many pixels, or `rows` rows."""
 
     @classmethod
     def of(cls, batch_size: int | str, plan: Plan, total: int, stored: Stored | None = None) -> "Batching":
-        """No batch is so large that a worker is left without one."""
+        """Choose the size of batches for a job, small enough that every worker gets one."""
         rows, pixels = (256, 2**19) if plan.gpu else (16, 2**14)
         if isinstance(batch_size, int):
             rows, pixels = batch_size, MAX_WAITING_PIXELS
@@ -87,11 +93,11 @@ class Batching:
         return cls(min(rows, max(1, pending // plan.workers)), pixels)
 
     def of_rows_with(self, pixels: int) -> "Batching":
-        """For rows that will all be brought to this many pixels."""
+        """The batching for images that will all be resized to this many pixels."""
         return replace(self, rows=min(self.rows, max(1, self.pixels // pixels)), pixels=MAX_WAITING_PIXELS)
 
     def batches(self, rows: Iterable[R], context: ReaderContext) -> Iterator[list[R]]:
-        """Rows that share a key, however they are mixed in the input."""
+        """Group the unfinished rows into batches that share a `batch_key`, however they are mixed in the input."""
         waiting: dict[object, list[R]] = {}
         held, skipped = 0, Skipped(None, 0)
         for row in rows:
@@ -120,8 +126,12 @@ class Batching:
     def pictures(
         self, root: Location, chunks: Sequence[Chunk], by_path: bool, context: ReaderContext
     ) -> Iterator[list[EncodedImage]]:
-        entries = chain.from_iterable(read_chunks(root, chunks, by_path))
-        rows = (EncodedImage(each.id, each.content, hashlib.sha256(each.content).hexdigest()) for each in entries)
+        read = zip(chunks, read_chunks(root, chunks, by_path), strict=True)
+        rows = (
+            EncodedImage(each.id, each.content, hashlib.sha256(each.content).hexdigest(), (chunk, each.row))
+            for chunk, entries in read
+            for each in entries
+        )
         return self.batches(rows, context)
 
     def chosen_pictures(

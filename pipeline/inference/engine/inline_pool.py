@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import NoReturn
 
@@ -44,9 +44,11 @@ class _InlineSupervision:
             job.idle()
         except Exception as error:
             raise _Leave from error
-        finished_before = max(job.stats.skipped, job.stored.finished if job.stored else 0) if self._worked else 0
+        left = job.progress_bar.total - job.stats.skipped - self._worked
+        # Readers report what they skipped only as they end. Earlier rows that are being redone were not skipped.
+        unreported = (job.stored.finished if job.stored else 0) - job.stats.skipped
+        left -= unreported if self._worked and 0 < unreported <= left else 0
         done = self._worked or job.stats.skipped
-        left = job.progress_bar.total - finished_before - done
         # One row gains nothing from more workers.
         if self._may_leave and left > 1 and seconds > TRIAL_SECONDS and seconds * left > MOST_SECONDS_LEFT * done:
             raise _Leave
@@ -62,23 +64,29 @@ class _InlineSupervision:
 
 
 @contextmanager
-def _callers_torch_settings() -> Iterator[None]:
+def _fresh_torch_settings(plan: Plan) -> Iterator[None]:
+    """Set torch up as in a new worker's process, whatever the caller has set, and put that back afterwards."""
     cudnn = torch.backends.cudnn
-    threads, benchmark, tf32 = torch.get_num_threads(), cudnn.benchmark, cudnn.allow_tf32
-    try:
-        # Solvers need gradients, whatever mode the caller is in.
-        with torch.inference_mode(False), torch.enable_grad():
+    with ExitStack() as restore:
+        restore.callback(torch.set_num_threads, torch.get_num_threads())
+        restore.callback(torch.set_default_dtype, torch.get_default_dtype())
+        if plan.gpu:
+            for name in ("benchmark", "allow_tf32"):
+                # The second cannot be read once the caller has used torch's newer setting for it.
+                with suppress(RuntimeError):
+                    restore.callback(setattr, cudnn, name, getattr(cudnn, name))
+        torch.set_default_dtype(torch.float32)
+        if torch.get_default_device().type != "cpu":
+            restore.enter_context(torch.device("cpu"))
+        with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
             yield
-    finally:
-        torch.set_num_threads(threads)
-        cudnn.benchmark, cudnn.allow_tf32 = benchmark, tf32
 
 
 def run_inline(job: PoolJob, plan: Plan, may_leave: bool) -> bool:
     """Whether the job is done. With `may_leave`, this stops as soon as the rest is better left to Ray."""
     plan, link, worker = replace(plan, workers=1, threads=plan.cores), _InlineSupervision(job, may_leave), None
     try:
-        with _callers_torch_settings():
+        with _fresh_torch_settings(plan):
             for rows in (batch for reader in job.readers for batch in reader(ReaderContext(job.stored, link.skip))):
                 if may_leave and max(row.pixels for row in rows) > MOST_PIXELS:
                     return False

@@ -26,7 +26,7 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 class MemoryBudget:
-    """For batches whose rows are alike."""
+    """How many rows of a batch fit into a worker's memory. A batch's rows must be of one size."""
 
     def __init__(self, prior: Prior | None, device: torch.device, free_bytes: int) -> None:
         self._pixels = _USED_SHARE * free_bytes / _bytes_a_pixel(prior, device) if prior else math.inf
@@ -39,5 +39,5 @@ class MemoryBudget:
         self._pixels = min(self._pixels, len(batch) // 2 * self._pixels_of(batch[0]))
 
     def _pixels_of(self, row: Any) -> int:
-        """A clean picture is brought to the prior's size."""
+        """A row's pixels. A clean image counts with the prior's size, to which it is resized."""
         return self._picture_pixels if isinstance(row, EncodedImage) else max(1, row.pixels)

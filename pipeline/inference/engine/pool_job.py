@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from pipeline.data.results.store import ID_BYTES, Stored, id_key
+from pipeline.data.results.store import ID_BYTES, Stored
 from pipeline.inference.engine.batching import Reader
 from pipeline.inference.engine.worker import BatchTask, Finished, Record
 from pipeline.runtime.cluster.resources import Plan
@@ -18,11 +18,11 @@ class RunStats:
 
     skipped: int = 0
     seconds: float = 0.0
-    """Spent on rows, summed over the workers."""
+    """The time spent on rows, summed over the workers."""
     core_seconds: float = 0.0
     rows_by_worker: dict[str, int] = field(default_factory=dict)
     plan: Plan | None = None
-    """Of the pool that did the last row."""
+    """The plan of the pool that did the last row."""
 
     @property
     def new(self) -> int:
@@ -41,11 +41,11 @@ class PoolJob:
     _done: bytearray = field(default_factory=bytearray)
 
     def add(self, finished: Finished, plan: Plan) -> None:
-        stats, (worker, seconds, results) = self.stats, finished
+        stats, (worker, seconds, results, keys) = self.stats, finished
         stats.seconds += seconds
         stats.core_seconds += seconds * plan.threads
         stats.rows_by_worker[worker], stats.plan = stats.rows_by_worker.get(worker, 0) + len(results), plan
-        self._done += b"".join(id_key(cells["id"]) for cells in results)
+        self._done += keys
         self.keep(results)
 
     def idle(self) -> None:
@@ -53,5 +53,5 @@ class PoolJob:
         self.keep([])
 
     def done_keys(self) -> np.ndarray:
-        """The sorted keys of the ids that this run has finished."""
+        """The sorted keys of the rows that this run has finished."""
         return np.sort(np.frombuffer(bytes(self._done), f"S{ID_BYTES}"))

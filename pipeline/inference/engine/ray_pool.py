@@ -20,7 +20,7 @@ from pipeline.runtime.cluster.events import POLL_SECONDS, EventQueue
 from pipeline.runtime.cluster.resources import Plan
 
 MAX_FAILED_STARTS = 3
-"""For each worker."""
+"""The job stops once this many starts have failed for each worker of the plan."""
 
 
 class _Watch:

@@ -10,6 +10,7 @@ import torch
 
 from pipeline.diffusion.samplers.base import OnProgress
 from pipeline.errors import BadRow, Refused
+from pipeline.inference.engine.batching import row_key
 from pipeline.inference.engine.memory_budget import MemoryBudget, is_out_of_memory
 from pipeline.networks.acceleration.optimise import optimise_for_inference
 from pipeline.networks.prior import Prior
@@ -30,11 +31,13 @@ class Finished(NamedTuple):
     worker: str
     seconds: float
     results: list[Record]
+    keys: bytes
+    """The `row_key` of each row, joined."""
 
 
 @dataclass(frozen=True)
 class WorkerContext:
-    """What a worker has to work with."""
+    """What a task gets from its worker: the prior, the device, and a callback for progress."""
 
     prior: Prior
     device: torch.device
@@ -66,7 +69,7 @@ class Worker:
     def __init__(
         self, name: str, work: BatchTask, prior: Mapping[str, bytes] | None, plan: Plan, link: Supervision
     ) -> None:
-        """`prior` holds its files."""
+        """Load the prior from its files, which `prior` holds by name, onto the plan's device."""
         self._work, self._link, self._name = work, link, name
         self._device, precision = set_up_torch(plan), TYPES.get(plan.precision)
         free = free_bytes(self._device, plan)
@@ -78,7 +81,7 @@ class Worker:
     def __call__(self, rows: Sequence[Any]) -> Finished:
         started = time.perf_counter()
         results = self._in_parts(rows)
-        return Finished(self._name, time.perf_counter() - started, results)
+        return Finished(self._name, time.perf_counter() - started, results, b"".join(map(row_key, rows)))
 
     def _in_parts(self, rows: Sequence[Any]) -> list[Record]:
         results: list[Record] = []

@@ -12,7 +12,7 @@ _UNSEEN_MISFIT = 1.5 / 255
 
 
 def fit_flags(problem: Problem, x: Tensor, card: PriorConfig) -> list[list[str]]:
-    """For each row."""
+    """Each row's flags: whether the result fits its measurement poorly, and whether its size suits the prior."""
     misfit, noise = (
         problem.mean(each).sqrt().flatten() for each in (problem.misfit(x).square_(), problem.variance(problem.y))
     )

@@ -18,7 +18,7 @@ class ScanRow:
     scan: ImageFile
     digest: str
     pixels: int
-    """A guess from its size in bytes."""
+    """The number of pixels, guessed from the file's size in bytes."""
     batch_key: None = None
 
     @property

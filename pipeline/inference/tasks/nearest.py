@@ -31,7 +31,7 @@ class Neighbour(NamedTuple):
 
 
 def thumbnail(image: np.ndarray, channels: int, side: int) -> np.ndarray:
-    """Bytes, by way of the size that training gave it."""
+    """An 8-bit thumbnail. The image is first resized to `side`, as it was in training."""
     return to_bytes(fit(fit(with_channels(image, channels), side), min(side, MAX_SIDE)))
 
 

@@ -27,7 +27,7 @@ class _RowSettings(Settings):
 
 
 def tensor_columns() -> list[str]:
-    """Those that any known operator declares."""
+    """The names of the tensor columns that any known operator may read."""
     return sorted({"mask", "kernel", *(name for kind in Operator.kinds.values() for name in kind.columns)})
 
 
@@ -106,7 +106,7 @@ def _check_values(problem: Problem, trial: Tensor) -> None:
 
 
 def collate(problems: list[Problem], device: torch.device) -> Problem:
-    """Batches of one that share a `batch_key`, as one batch."""
+    """Join one-row problems that share a `batch_key` into one batch on the device."""
     first = problems[0]
     tensors = {name: torch.cat([each.tensors[name] for each in problems]).to(device) for name in first.tensors}
     return Problem(

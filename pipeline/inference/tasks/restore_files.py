@@ -95,7 +95,7 @@ class RestoreFilesTask:
         return stem + SUFFIXES[kind]
 
     def _discard(self, stem: str, keep: FileFormat | None = None) -> None:
-        """What was made of an earlier file of this name would pass for this one's."""
+        """Remove the copies made of an earlier file of this name, which would be taken for copies of this one."""
         for file in (self.output / (stem + suffix) for kind, suffix in SUFFIXES.items() if kind != keep):
             if file.is_file():
                 file.discard()

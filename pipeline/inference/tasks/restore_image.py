@@ -25,7 +25,7 @@ from pipeline.inverse.solve import Solution, solve
 from pipeline.inverse.solvers import Auto, Solver
 
 MAX_SOLVED_PIXELS = 2**26
-"""Of a result that takes more than denoising and masks."""
+"""The largest result, in pixels, for any damage other than noise and masks."""
 
 
 class RestoredImage(NamedTuple):

@@ -34,7 +34,7 @@ TASK_NOISE = Gaussian(sigma=0.05)
 
 
 def _restored(prior: Prior, images: Tensor, keys: Sequence[str], seed: int) -> list[np.ndarray]:
-    """For each of the tasks."""
+    """Degrade the images in each way that `TASKS` names, and return their restorations."""
     results = []
     for name, operator in TASKS.items():
         problems, shape, stored = [], tuple(images.shape[1:]), operator.stored()
@@ -54,7 +54,7 @@ class ScoreTask:
     metrics: tuple[MetricName, ...]
     seed: int
     size: tuple[int, int] | None = None
-    """In place of the prior's."""
+    """The size to score at, if it is not the prior's own."""
     features: Features | None = None
     thumbnails: bool = False
 

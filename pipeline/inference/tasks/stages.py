@@ -20,7 +20,7 @@ from pipeline.inverse.solvers import Auto
 from pipeline.inverse.solvers.auto.denoising import unclipped
 
 LEAST_NOISE = 0.5 / 255
-"""Less is left alone."""
+"""An image whose noise has a smaller standard deviation is not denoised."""
 WINDOW, _MARGIN = 1024, 48
 _VISIBLE_NOISE = 2.5 / 255
 _LEFT_BY_DENOISING = 0.25

@@ -15,7 +15,7 @@ from pipeline.settings import default_kind
 
 
 def _imply_dps(value: Any) -> Any:
-    """A key that DPS has and `auto` lacks needs no kind beside it."""
+    """Choose DPS for settings that name no kind, but have a key that DPS has and `auto` lacks."""
     if isinstance(value, Mapping) and value.keys() & (DPS.model_fields.keys() - Auto.model_fields.keys()):
         return {"kind": "dps", **value}
     return value

@@ -32,7 +32,7 @@ class Solver(Settings):
     )
 
     def suited_to(self, prior: Prior) -> Self:
-        """With the settings that were left to the prior filled in."""
+        """A copy in which the settings that depend on the prior have their values."""
         return self
 
     @abstractmethod

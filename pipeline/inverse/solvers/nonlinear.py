@@ -30,7 +30,7 @@ class _LinearPart(Problem):
 
 
 def linear_part(problem: Problem, power: Tensor) -> Problem:
-    """A steady operator as J x + b, with what that leaves out counted as noise."""
+    """Linearise an operator of constant Jacobian as J x + b, and count what that leaves out as noise."""
     grey = problem.blank() + 0.5
     offset = problem.predict(grey) - problem.derivative(grey, grey)
     part = _LinearPart(

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._functorch import config as functorch_config
 
 COMPILE_AFTER_SECONDS = 120.0
 """A guess at what compiling costs. A job that waits that long first never spends most of its time compiling."""
@@ -61,5 +62,7 @@ class CompiledWhenBusy(Compiled):
             self._chosen.add(noisy.shape)
         if noisy.shape not in self._chosen:
             return self.network(noisy, sigma, label)
-        # A graph's output is overwritten by its next run.
-        return super().forward(noisy, sigma, label).clone()
+        # The likelihood goes back through one pass several times, which a graph that reuses its buffers forbids.
+        with functorch_config.patch(donated_buffer=False):
+            # A graph's output is overwritten by its next run.
+            return super().forward(noisy, sigma, label).clone()

@@ -38,7 +38,7 @@ def _local_node() -> Node:
 
 
 def _check_address(address: str) -> None:
-    """Left to itself, Ray tries a dead address for minutes."""
+    """Refuse an address where no Ray answers, which Ray itself would try for minutes."""
     if "://" in address:
         raise Refused(
             f"RAY_ADDRESS is {address}, but a job must run inside its cluster. "
@@ -131,9 +131,13 @@ class Cluster:
                 raise ClusterShrank
 
     def has_grown(self, plan: Plan, wanted: Plan) -> bool:
-        """Whether the nodes that `check_room` saw last hold more of the wanted plan than `plan` uses."""
-        possible = wanted.within(self.nodes)
-        return possible is not None and possible.size > plan.size
+        """Whether the nodes that `check_room` saw last hold more of the wanted plan, and no other job has taken it."""
+        larger = wanted.within(self.nodes)
+        if larger is None or larger.size <= plan.size:
+            return False
+        free = ray.available_resources()
+        cpus, gpus = larger.workers * larger.cpus - plan.workers * plan.cpus, plan.gpu * (larger.workers - plan.workers)
+        return free.get("CPU", 0) >= cpus and free.get("GPU", 0) >= gpus
 
     def replan(self, wanted: Plan, tick: Callable[[], None], current: Plan | None = None) -> Plan:
         """As much of the wanted plan as the nodes hold now. With no room for any worker, wait for a node."""

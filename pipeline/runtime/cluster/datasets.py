@@ -55,7 +55,7 @@ def stream(readers: Sequence[Callable[[], Iterable[pa.Table]]], at_once: int) ->
 class Pool(NamedTuple):
     plan: Plan
     make: "ray.ObjectRef[Callable[[], Callable[[Any], Any]]]"
-    """Each actor calls this once, and what it returns for each value. Only the actors need its imports."""
+    """A factory, called once per actor. The callable that it returns processes each value."""
 
 
 def _pack(value: object) -> pa.Table:

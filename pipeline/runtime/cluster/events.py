@@ -58,7 +58,7 @@ class EventQueue:
         self._said: set[_Notice] = set()
 
     def put(self, event: object, wait: bool = False) -> None:
-        """Wait for an event that must arrive even if this process ends next."""
+        """Send an event to the driver. With `wait`, it arrives even if this process ends next."""
         # As bytes, so that the queue need not import the event's module, and torch with it.
         sent = self._state.put.remote(pickle.dumps(event))
         if wait:

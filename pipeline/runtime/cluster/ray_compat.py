@@ -54,7 +54,7 @@ class FrugalExecution:
 
 @contextmanager
 def node_warnings(shown: bool) -> Iterator[None]:
-    """Ray prints its nodes' warnings whatever `log_to_driver` says."""
+    """Show or hide the warnings of Ray's nodes, which it prints whatever `log_to_driver` says."""
     before, ray._private.worker._worker_logs_enabled = ray._private.worker._worker_logs_enabled, shown
     try:
         yield

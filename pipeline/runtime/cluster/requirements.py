@@ -16,7 +16,7 @@ SHARED_STORAGE = "Use storage that all nodes share, or a URI such as s3://bucket
 @dataclass(frozen=True)
 class NodeRequirements:
     inputs: Mapping[str, Location] = field(default_factory=dict)
-    """By the key that names each."""
+    """The places that the job reads, by the config key that names each."""
     outputs: Mapping[str, tuple[Location, Location]] = field(default_factory=dict)
     """Each folder, and a file that the driver has just written there. A node's own folder of that name lacks it."""
     plugins: tuple[str, ...] = ()

@@ -35,7 +35,7 @@ class Plan:
 
     @property
     def cpus(self) -> float:
-        """What one worker asks Ray for."""
+        """The CPUs that one worker reserves from Ray."""
         return self.threads * WORKER_SHARE
 
     @property

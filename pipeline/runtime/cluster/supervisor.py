@@ -33,7 +33,7 @@ class _Supervisor:
         self._values = produce()
 
     def next(self) -> list[Any]:
-        """Empty at the end."""
+        """The next value as a list of one, or an empty list when there are no more."""
         with own_errors():
             for value in self._values:
                 return [value]
@@ -41,7 +41,7 @@ class _Supervisor:
 
 
 def prepare_supervisor() -> list[Any]:
-    """Start one ahead of its use."""
+    """Start a supervisor before it is needed, unless one is idle. Returns the list of idle ones."""
     context = ray.get_runtime_context()
     idle = _idle[context.get_node_id() + context.get_job_id()]
     if not idle:

@@ -42,17 +42,14 @@ class Tracking:
 
     def __init__(self) -> None:
         self.uri = os.environ.get("MLFLOW_TRACKING_URI") or default_tracking_uri()
-        self.registry_uri = os.environ.get("MLFLOW_REGISTRY_URI") or None
-        """None leaves it to MLflow: the tracking store itself, or on Databricks, Unity Catalog."""
+        self.registry_uri = os.environ.get("MLFLOW_REGISTRY_URI") or self.uri
         self._client: MlflowClient | None = None
         self._database = local_database(self.uri, "MLFLOW_TRACKING_URI")
-        self._registry_database = (
-            local_database(self.registry_uri, "MLFLOW_REGISTRY_URI") if self.registry_uri else self._database
-        )
+        self._registry_database = local_database(self.registry_uri, "MLFLOW_REGISTRY_URI")
 
     def __str__(self) -> str:
-        apart = self.registry_uri not in (None, self.uri)
-        return without_secrets(self.uri) + (f" (registry: {without_secrets(str(self.registry_uri))})" if apart else "")
+        apart = self.registry_uri != self.uri
+        return without_secrets(self.uri) + (f" (registry: {without_secrets(self.registry_uri)})" if apart else "")
 
     @property
     def has_no_runs(self) -> bool:
@@ -76,7 +73,7 @@ class Tracking:
             yield self.client
         except (MlflowException, SQLAlchemyError) as error:
             cause = str(error)
-            for uri in filter(None, (self.uri, self.registry_uri)):
+            for uri in (self.uri, self.registry_uri):
                 cause = cause.replace(uri, without_secrets(uri))
             cause = " ".join(without_credentials(cause).split())
             # MLflow's own errors repeat the URI, with any password in it, so they stay out of tracebacks.
@@ -87,7 +84,12 @@ class Tracking:
         if self._database is None or (local_too and not self.has_no_runs):
             with self.reaching() as client:
                 client.get_experiment_by_name(os.environ.get("MLFLOW_EXPERIMENT_NAME") or EXPERIMENT)
-        if self._registry_database is None and self.registry_uri:
+        if self.registry_uri.startswith(("databricks-uc", "uc:")):
+            raise Refused(
+                "MLFLOW_REGISTRY_URI names Unity Catalog, whose registry cannot be searched as training needs. "
+                "Register in another MLflow, and copy the version there with MLflow's own tools."
+            )
+        if self._registry_database is None and self.registry_uri != self.uri:
             with self.reaching() as client:
                 client.search_registered_models(max_results=1)
 

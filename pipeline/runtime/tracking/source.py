@@ -25,7 +25,7 @@ def source_commit() -> str | None:
     if given := os.environ.get("SCOREPIPE_COMMIT"):
         return given
     # Only this folder counts: an installed copy may well lie inside some other repository.
-    repository = Path(__file__).parents[2] / ".git"
+    repository = Path(__file__).parents[3] / ".git"
     if repository.exists():
         with suppress(OSError, subprocess.CalledProcessError):
             command = ["git", "-C", str(repository.parent), "rev-parse", "HEAD"]

@@ -106,7 +106,7 @@ class RayConfig(Config):
 
 
 class BatchConfig(RayConfig):
-    """Of the jobs that work row by row."""
+    """The keys of the jobs that work row by row."""
 
     engine: Engine = Field(
         "auto",
@@ -121,7 +121,7 @@ class BatchConfig(RayConfig):
         return self
 
     def chosen_engine(self) -> Engine:
-        """A plugin is kept apart from the job, since it may end its process."""
+        """`engine`, with auto as ray where other keys call for it. A plugin does, since it may end its process."""
         asks_for_ray = self.autoscale or self.workers not in ("auto", 1) or bool(self.plugins)
         return "ray" if self.engine == "auto" and asks_for_ray else self.engine
 
@@ -141,7 +141,7 @@ class Summary:
 
     @property
     def exit_code(self) -> int:
-        """Of the command that made this."""
+        """The code that the command exits with."""
         return ROWS_FAILED if self.too_many_failed else 0
 
     @abstractmethod

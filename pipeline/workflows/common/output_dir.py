@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class Output:
-    """Nothing is written before `claimed`."""
+    """A job's output folder and its MLflow run. Nothing is written before `claimed` is entered."""
 
     def __init__(self, text: str, job: str) -> None:
         self.folder = persistent_path(text, "output")
@@ -48,14 +48,14 @@ class Output:
         return not self._earlier
 
     def apart(self, text: str, key: str) -> Location:
-        """A place that the job reads, and so must never write to."""
+        """Parse a place that the job reads, and refuse it if it lies inside the output."""
         source = Location.parse(text, key)
         if self.folder.holds(source) or self.folder.real().holds(source.real()):
             raise Refused(f"{key} {source} lies inside output {self.folder}. Choose another output.")
         return source
 
     def read_from(self, text: str) -> Location:
-        """The job's input."""
+        """Parse the job's input, and record it as the one that this output belongs to."""
         self._input = source = self.apart(text, "input")
         self._manifest["input"] = {"given": without_secrets(text), "resolved": str(source)}
         return source
@@ -138,7 +138,7 @@ class Output:
         return self._run
 
     def _summary_digest(self) -> str:
-        """Of the summary, and of which MLflow is to have it."""
+        """A digest of the stored summary, and of which MLflow is to have it."""
         summary, tracking = self.folder / SUMMARY, without_secrets(os.environ.get("MLFLOW_TRACKING_URI", ""))
         return hashlib.sha256(tracking.encode() + (summary.read() if summary.exists() else b"")).hexdigest()
 
@@ -149,6 +149,6 @@ class Output:
 
 
 def _a_row_ended_its_process(store: RowStore) -> bool:
-    """Such a row is tried again, and inline it would end the job."""
+    """Whether a stored row failed by ending its worker. It is tried again, and inline it would end the job."""
     failed = len(store.stored.records) > store.stored.finished
     return failed and any(PROCESS_ENDED in (row.get("error") or "") for row in store.rows(["id", "error"]))

@@ -48,7 +48,7 @@ class SummaryNotes:
     images: Location | None = None
     ignored: int = 0
     left: int = 0
-    """Rows past `limit`."""
+    """The number of rows that `limit` left out."""
     seconds_left: float | None = None
 
     def lines(self) -> list[str]:
@@ -73,7 +73,7 @@ def _metric_line(metrics: Mapping[str, float]) -> Iterable[str]:
 
 
 def _tells_of(summary: Location, findings: ResultStats) -> bool:
-    """A job that was killed at its end leaves an older one."""
+    """Whether the stored summary describes these results. A job that was killed at its end leaves an older one."""
     if not summary.exists():
         return False
     told = read_json(summary)

@@ -145,7 +145,7 @@ def evaluate(config: EvaluateConfig) -> BatchSummary:
 
 
 def _settings(config: EvaluateConfig, samples: int) -> dict[str, Any]:
-    """Those that are used."""
+    """The settings that affect the scores of this evaluation."""
     keys = {"seed", "size"} | ({"samples", "sampler", "features", "training"} if samples else set())
     return config.recorded().model_dump(mode="json", include=keys) | {"metrics": sorted(set(config.metrics))}
 

@@ -66,7 +66,7 @@ def add_nearest(
     side: int,
     cores: int | None,
 ) -> Section:
-    """Held-out images show how near a training image is by chance."""
+    """Find each sample's nearest training image. Held-out images show how near one is by chance."""
     queries = [*samples, *sorted(real, key=lambda row: row["digest"])[: len(samples)]]
     found, failures = nearest(training, np.stack([row["thumbnail"] for row in queries]), side, cores)
     for name, cause in failures:

@@ -11,7 +11,7 @@ __all__ = ["RestoreConfig", "restore"]
 
 
 def __getattr__(name: str) -> Any:
-    """The job imports Ray, which `--help` need not wait for."""
+    """Import the job on first use. It imports Ray, which `--help` need not wait for."""
     if name != "restore":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from pipeline.workflows.restore.job import restore

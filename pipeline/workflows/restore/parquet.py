@@ -45,7 +45,7 @@ class MeasurementInput:
         self.seen_by_workers = {"input": layout.root / self._found.shares[0][0].name}
 
     def prepare(self, store: RowStore, card: PriorConfig) -> None:
-        """The rows are all the record that there is."""
+        """Do nothing: measurements have no copies on storage that could have gone missing."""
 
     def readers(self, batching: Batching) -> list[Reader]:
         return [partial(batching.measurements, self._found.layout, share) for share in self._found.shares]

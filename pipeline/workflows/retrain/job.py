@@ -51,7 +51,7 @@ class RetrainSummary(Summary):
     model: str
     """The challenger: this attempt's, or with `unchanged`, the last one's."""
     champion: str | None
-    """After the decision."""
+    """The champion after the decision."""
     comparison: Comparison | None
     run_id: str
     seconds: float

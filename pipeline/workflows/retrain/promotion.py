@@ -52,7 +52,7 @@ def _readers(images: DatasetIndex, batching: Batching) -> list[Reader]:
 def _errors(
     session: TrainingSession, config: TrainConfig, model: Pinned, images: DatasetIndex, side: int
 ) -> np.ndarray | str:
-    """Its errors (images, noise levels), or why it has none."""
+    """The model's denoising errors (images, noise levels), or the reason why it cannot be scored."""
     plan, scores = session.plan.exact(), list[Record]()
     run_pool(
         _readers(images, Batching.of("auto", plan, len(images)).of_rows_with(side**2)),

@@ -101,7 +101,7 @@ class TrainConfig(RayConfig):
         return self.learning_rate or float(f"{usual / (FINE_TUNING if init else 1):.2g}")
 
     def interval(self) -> tuple[int | None, float | None]:
-        """Between checkpoints: steps, or seconds."""
+        """The interval between checkpoints, as (steps, None) or (None, seconds)."""
         found = _INTERVAL.fullmatch(str(self.checkpoint_every))
         if not found:
             return int(self.checkpoint_every), None

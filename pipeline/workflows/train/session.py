@@ -51,7 +51,7 @@ class TrainSummary(Summary):
     champion: bool
     run: str
     run_id: str
-    """In MLflow."""
+    """The run's id in MLflow."""
     steps: int
     resumed_from: int
     checkpoints: str
@@ -214,7 +214,7 @@ class TrainingSession:
 
 
 def find_external(place: str | float | None, key: str) -> ImageSource | None:
-    """The images of a key that may name a place."""
+    """Find the images that a key such as `validation` names, or None if its value is not a place."""
     try:
         return find_images(Location.parse(place, key)) if isinstance(place, str) else None
     except Refused as error:

@@ -16,11 +16,11 @@ from pipeline.inverse.spectrum import dct, idct
 _LEAST_SHARE = 0.42
 """Grain is filled up with noise to this share of its highest level. Making it white would else blow up fine detail."""
 _TOLD_SHARE = 0.6
-"""Of that highest level: what the grain is made white at."""
+"""The standard deviation after whitening, as a fraction of the grain's spectral peak."""
 
 
 def white_level(noise: Gaussian | Grain) -> float:
-    """What the denoiser is told of."""
+    """The sigma that the denoiser is given, on [-1, 1]: that of the noise, after any whitening."""
     peak = math.sqrt(max(map(max, noise.spectrum))) * _TOLD_SHARE if isinstance(noise, Grain) else 1
     return 2 * noise.sigma * peak
 
@@ -77,7 +77,7 @@ def unclipped(mean: Tensor, sigma: float) -> Tensor:
     x = torch.linspace(0, 1, 257, dtype=torch.float64)
 
     def above(edge: float) -> Tensor:
-        """The mean of what lies above an edge."""
+        """E[max(x + noise - edge, 0)] for each x."""
         t = (x - edge) / sigma
         return sigma * (t * torch.special.ndtr(t) + (-t.square() / 2).exp() / math.sqrt(2 * math.pi))
 

@@ -24,7 +24,7 @@ def spectral_covariance(power: Tensor, sigma: float) -> Tensor:
 
 
 class _Pass:
-    """One pass through the denoiser, whose way back is still open."""
+    """A forward pass that keeps its graph for one vector-Jacobian product."""
 
     def __init__(self, denoiser: Denoiser, noisy: Tensor, sigma: float, power: Tensor) -> None:
         with torch.enable_grad():
@@ -50,7 +50,7 @@ class _Pass:
 
 @torch.no_grad()
 def mean_given(denoiser: Denoiser, problem: Problem, noisy: Tensor, sigma: float, power: Tensor) -> Tensor:
-    """For a linear operator."""
+    """The posterior mean of the clean image, given `noisy` and y, for a linear operator."""
     one = _Pass(denoiser, noisy, sigma, power)
     return one.corrected(problem, gaussian_posterior_mean(problem, one.mean, one.covariance))[0]
 

@@ -24,7 +24,7 @@ _FIRST_MEAN_LEVEL, _LAST_MEAN_LEVEL = 0.8, 0.24
 _FIRST_DETAIL_LEVEL, _LAST_DETAIL_LEVEL, _MOST_DETAIL_LEVELS = 0.3, 0.025, 6
 _LAST_FAINT_MEAN_LEVEL, _FIRST_FAINT_LEVEL, _LAST_FAINT_LEVEL = 0.1, 0.12, 0.012
 _HELD_LEVEL = 0.5
-"""What y tells better than a copy of the image with this much noise is held."""
+"""Components that y determines better than a copy of the image with this sigma would stay at the posterior mean."""
 _COARSE_LEVEL = 1.0
 """So are shapes that stand out from this much noise. In a wide hole they would wander, which adds no detail."""
 _EXCESS = 1.15

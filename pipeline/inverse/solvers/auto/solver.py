@@ -34,9 +34,9 @@ _LEAST_SHARPENING_PARAMETERS = 10_000_000
 
 _NEARLY_EXACT = 0.01
 _FAINT = 0.02
-"""Beside so little noise, what sharpening adds to the error is large."""
+"""Up to this noise, sharpening invents no detail, which would be a large part of the error."""
 _MOST_POWER = 50.0
-"""Far above the first level's noise. More would only slow the first solve."""
+"""The cap on the spectrum in the first solve. It is far above the first sigma², so more would only be slower."""
 
 _DARK = -0.6
 """Where a descent starts. Operators clip highlights more often than shadows, and a clipped pixel has no slope."""
@@ -50,7 +50,7 @@ def _linearity(problem: Problem) -> Linearity:
 
 
 def _noise_alone(problem: Problem, sde: Process) -> Gaussian | None:
-    """The noise, if y is just what the prior was trained to denoise."""
+    """The problem's noise if it is plain denoising within the prior's range of sigma, and else None."""
     if not (isinstance(problem.operator, Identity) and isinstance(problem.noise, Gaussian)):
         return None
     known = white_level(problem.noise) <= sde.sigma_span[1]
@@ -96,7 +96,7 @@ class Auto(Solver):
         None,
         ge=1,
         le=64,
-        description="Where noise is the only damage, there are no levels, but the mean of so many turned passes. "
+        description="For plain denoising: how many flipped and shifted copies to denoise and average. "
         "By default 2 for grain or with a prior of patches, else 1.",
     )
     _patches: bool = PrivateAttr(False)
@@ -109,11 +109,11 @@ class Auto(Solver):
         return suited
 
     def _passes(self, problem: Problem) -> int:
-        """Grain is filled up with noise, which takes a second pass to cancel."""
+        """The size of the self-ensemble. Whitening adds noise to grain, which takes an antithetic pair to cancel."""
         return self.passes or 1 + (self._patches or isinstance(problem.noise, Grain))
 
     def _filling_levels(self, problem: Problem) -> int:
-        """How many `pnp_admm` takes, or 0 where it does not suit. Holes fill slowly."""
+        """The number of iterations of `pnp_admm`, or 0 where it does not suit. Holes need twice as many."""
         exact = isinstance(problem.noise, Gaussian) and problem.noise.sigma <= _NEARLY_EXACT
         if not (self._patches and exact and not self.sharpen and _linearity(problem) == "linear"):
             return 0
