@@ -1,7 +1,7 @@
 PYTHON ?= python3.11
 BIN := .venv/bin
 
-.PHONY: setup demo test test-slow test-all gpu-check lint release-check
+.PHONY: setup demo test test-slow test-all gpu-check docs lint release-check
 
 setup: .venv/.installed
 
@@ -24,6 +24,9 @@ test-all: test test-slow
 
 gpu-check: setup
 	$(BIN)/python -m benchmarks.gpu
+
+docs: setup
+	$(BIN)/mkdocs build --strict --quiet
 
 lint: setup
 	$(BIN)/ruff check .

@@ -1,0 +1,33 @@
+site_name: scorepipe
+site_dir: build/site
+theme: {name: readthedocs, highlightjs: false}
+hooks: [scripts/manual.py]
+markdown_extensions: [tables]
+validation: {omitted_files: warn, absolute_links: warn, unrecognized_links: warn, anchors: warn}
+nav:
+  - Home: index.md
+  - Tutorial: tutorial.md
+  - Guides:
+      - Commands and your own measurements: guide.md
+      - Restoring an archive: archives.md
+      - Training a prior: training.md
+      - Evaluating a prior: evaluation.md
+      - Retraining on a schedule: retraining.md
+      - Using GPUs: gpus.md
+      - Running on a cluster: operations.md
+      - Deploying: deployment.md
+  - Reference:
+      - Settings: settings.md
+      - Python API: api.md
+      - Models: models.md
+      - builtin:photo: builtin-photo.md
+      - Operators and noise: operators.md
+      - Formats: formats.md
+      - Limits: limits.md
+      - Glossary: glossary.md
+  - Explanations:
+      - Solvers: solvers.md
+      - Mathematics: mathematics.md
+      - Results: results.md
+      - Architecture: architecture.md
+  - Contributing: contributing.md
