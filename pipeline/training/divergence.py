@@ -3,8 +3,11 @@
 import math
 from collections import deque
 
-MAX_LOSS_RATIO, MAX_LAST_LOSS_RATIO = 100.0, 2.0
-"""Of the loss to an untrained network's. A spike may pass, but a run must not end worse than it would have begun."""
+MAX_LOSS_RATIO, MAX_LAST_LOSS_RATIO = 100.0, 10.0
+"""The most that the loss may be, as a multiple of an untrained network's: at any time, and at the end.
+
+Short runs of `tiny` that only overshot reached about 2, and those that diverged over 1,000.
+"""
 JUDGED_STEPS = 20
 
 
