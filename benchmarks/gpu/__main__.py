@@ -7,12 +7,13 @@ Each part has a time limit, so the whole ends within 8 minutes. The exit code is
 
 import argparse
 import json
-import subprocess
+import os
 import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
@@ -39,10 +40,11 @@ class Row(NamedTuple):
     seconds: str = ""
 
 
-def run(arguments, seconds):
+def run(arguments, seconds, threads=None):
     """Python's exit code, or None if it ran out of time, and what it printed."""
     with tempfile.TemporaryFile("w+") as log:
-        process = psutil.Popen([sys.executable, *arguments], cwd=ROOT, stdout=log, stderr=subprocess.STDOUT)
+        environment = os.environ | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
+        process = psutil.Popen([sys.executable, *arguments], cwd=ROOT, env=environment, stdout=log, stderr=log)
         try:
             code = process.wait(max(1, seconds))
         except psutil.TimeoutExpired:
@@ -61,11 +63,11 @@ def outcome(part, began, code, printed, found, met=True):
     return Row(part, result, found, f"{time.monotonic() - began:.0f}")
 
 
-def tests(name, files):
+def tests(name, files, seconds):
     began, found = time.monotonic(), ""
     with tempfile.TemporaryDirectory() as scratch:
         options = ["-q", "--tb=short", "-p", "no:cacheprovider", f"--junitxml={scratch}/report.xml"]
-        code, printed = run(["-m", "pytest", *options, *(f"tests/{file}" for file in files)], TEST_SECONDS)
+        code, printed = run(["-m", "pytest", *options, *(f"tests/{file}" for file in files)], seconds, threads=1)
         with suppress(FileNotFoundError):
             counts = ElementTree.parse(f"{scratch}/report.xml").find("testsuite").attrib
             failed, skipped = int(counts["failures"]) + int(counts["errors"]), int(counts["skipped"])
@@ -92,7 +94,7 @@ def main():
     print(f"torch {torch.__version__} and Python {sys.version.split()[0]}, on {device}.", flush=True)
     # The tests share the GPU. Each benchmark then has it alone, for its share of the time that is left.
     with ThreadPoolExecutor(len(chosen)) as threads:
-        rows = list(threads.map(tests, chosen, chosen.values()))
+        rows = list(threads.map(partial(tests, seconds=TEST_SECONDS if real else SECONDS), chosen, chosen.values()))
     why = "it needs a GPU" if has_ray else "it needs Ray and MLflow"
     rows += [Row(f"tests: {name}", "not run", why) for name in TASK_TESTS | JOB_TESTS if name not in chosen]
     for done, name in enumerate(BENCHMARKS):

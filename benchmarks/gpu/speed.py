@@ -1,4 +1,4 @@
-"""Our precision and compilation against eager fp32: python -m benchmarks.gpu.speed training|restoration [--tiny]
+"""Our precision and compilation against eager fp32: python -m benchmarks.gpu.speed training|restoration
 
 Each prints one line of JSON. They need no data: speed does not depend on it, and the images are scikit-image's.
 """
@@ -25,14 +25,15 @@ ROUNDS = 3
 """The last is timed. Those before it compile, and record the graphs."""
 
 
-def training(device, precision, tiny):
+def training(device, precision, tiny=False):
+    """With `tiny`, this and `restoration` are small and uncompiled, for a test that they run."""
     steps, preset, batch_size = (WARM_UP + 1, "tiny", 2) if tiny else (WARM_UP + 40, "base", 256)
     eager = images_a_second(steps, preset, batch_size, device)
     ours = images_a_second(steps, preset, batch_size, device, precision, compiled=not tiny)
     return f"{ours / eager:.2f}×: {ours:,.0f} images a second against {eager:,.0f}", ours >= 2.5 * eager
 
 
-def restoration(device, precision, tiny):
+def restoration(device, precision, tiny=False):
     rows, side = (1, 16) if tiny else (16, 128)
     photograph = torch.from_numpy(data.astronaut()).permute(2, 0, 1) / 255
     truths = photograph.unfold(1, side, side).unfold(2, side, side).flatten(1, 2).transpose(0, 1)[:rows]
@@ -58,12 +59,9 @@ def restoration(device, precision, tiny):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=["training", "restoration"])
-    parser.add_argument("--tiny", action="store_true", help="on the CPU and uncompiled, only to show that this runs")
-    options = parser.parse_args()
+    part = training if parser.parse_args().part == "training" else restoration
     set_up_cuda()
-    device, precision = ("cpu", torch.float32) if options.tiny else ("cuda", quickest_cuda_type())
-    part = training if options.part == "training" else restoration
-    print(json.dumps(part(torch.device(device), precision, options.tiny)))
+    print(json.dumps(part(torch.device("cuda"), quickest_cuda_type())))
 
 
 if __name__ == "__main__":
