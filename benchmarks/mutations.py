@@ -28,7 +28,7 @@ class Fault(NamedTuple):
 # (source under pipeline/, test file under tests/): the faults in the one that the other must catch.
 FAULTS: dict[tuple[str, str], list[Fault]] = {
     ("inverse/solvers/dps.py", "inverse/test_dps.py"): [
-        Fault("DPS steps uphill", "noise(noisy)) - pull", "noise(noisy)) + pull"),
+        Fault("DPS steps uphill", "noise(noisy)) - guidance", "noise(noisy)) + guidance"),
         Fault("DPS's norm over the batch", "row_norm(misfit) if", "misfit.norm() if"),
         Fault("DPS's residual on [0, 1]", "weights.sqrt() * 2 *", "weights.sqrt() *"),
         Fault("DPS's step at the wrong level", "(1 + sigma**2) * (1 + after**2)", "(1 + sigma**2) * (1 + sigma**2)"),
@@ -49,12 +49,16 @@ FAULTS: dict[tuple[str, str], list[Fault]] = {
     ],
     ("inverse/solvers/auto/jacobian.py", "inverse/test_auto.py"): [
         Fault("sigma for its square on the solver's Jacobian", "moved = sigma**2 *", "moved = sigma *"),
-        Fault("the solver counts y twice", "y=problem.predict(to_unit_range(fitted))", "y=None"),
+        Fault("the solver counts y twice", "y=aim", "y=None"),
+    ],
+    ("inverse/solvers/auto/anneal.py", "inverse/test_auto.py"): [
         Fault("sigma for its square in the solver's covariance", "1 / power + 1 / sigma**2", "1 / power + 1 / sigma"),
     ],
-    ("inverse/solvers/auto/sharpening.py", "inverse/test_sharpening.py"): [
+    ("inverse/solvers/auto/jacobian.py", "inverse/test_sharpening.py"): [
         Fault("sharpening's pair has the same noise", "x - z", "x + z"),
-        Fault("sharpening holds to y, not to the mean", "y=told", "y=None"),
+    ],
+    ("inverse/solvers/auto/sharpening.py", "inverse/test_sharpening.py"): [
+        Fault("sharpening holds to y, not to the mean", "y=y_of_mean", "y=None"),
         Fault("sharpening lets coarse shapes wander", "dct(mean - x)", "dct(x - x)"),
     ],
     ("inverse/solvers/sde.py", "inverse/test_solvers.py"): [
@@ -155,7 +159,7 @@ FAULTS: dict[tuple[str, str], list[Fault]] = {
         Fault("GPU: NumPy of a tensor on the GPU", ".cpu().numpy()", ".numpy()"),
     ],
     ("inference/tasks/restore_image.py", "gpu/test_tasks.py::test_restoring_files"): [
-        Fault("GPU: a file's mask left on the CPU", "values[None].to(device)", "values[None]"),
+        Fault("GPU: a file's mask left on the CPU", "values[None].to(context.device)", "values[None]"),
     ],
 }
 

@@ -22,7 +22,7 @@ from pipeline.networks.acceleration.optimise import optimise_for_inference
 from pipeline.runtime.devices import TYPES, reuse_freed_memory
 
 REPO = "google/ddpm-cifar10-32"
-PARTS = ("linear", "others", "beyond", "step", "job", "gpu")
+PARTS = ("linear", "others", "beyond", "like", "step", "job", "gpu")
 
 
 def main() -> int:
@@ -64,6 +64,7 @@ def main() -> int:
         save()
     lazy = {
         "beyond": beyond_the_table(data, prior),
+        "like": engine.like_for_like(data, model, prior),
         "step": engine.dps_step(data, model, baselines),
         "job": engine.ray_job(data, model, options.precision, prior),
         "gpu": engine.gpu(data, model),

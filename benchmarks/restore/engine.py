@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 from statistics import mean, median
 
@@ -15,7 +16,7 @@ import torch
 
 from benchmarks.restore.baselines import BATCH, mean_psnr
 from benchmarks.restore.quality import restored
-from benchmarks.restore.tasks import measure
+from benchmarks.restore.tasks import LINEAR, measure
 from pipeline import load_prior
 from pipeline.inverse.problem import Problem
 from pipeline.inverse.solve import solve
@@ -47,6 +48,21 @@ def dps_step(data, model, baselines):
         exact, rounded = (mean_psnr(restored(each, DPS(steps=20), ids, problem)[0], truths) for each in priors.values())
         met = ratio >= 1.5 and abs(rounded - exact) <= 0.05
         yield "the same in bf16", "1.5×, within 0.05 dB", f"{ratio:.2f}×, {rounded - exact:+.3f} dB", met
+
+
+def like_for_like(data, model, prior):
+    """The solvers on one and the same network, and apart from that, what our kernels gain over the stock ones."""
+    stock, totals = load_prior(model), Counter()
+    for task in LINEAR:
+        ids, _, problem = measure(data, task, "test", BATCH)
+        totals["auto"] += restored(prior, Auto(), ids, problem)[1]
+        # The difference of two runs is whole steps, without the last pass that has no gradient.
+        for name, network in {"ours": prior, "stock": stock}.items():
+            short, long = (restored(network, DPS(steps=steps, step_size=0.2), ids, problem)[1] for steps in (2, 8))
+            totals[name] += 1000 * (long - short) / 6
+    ratio, kernels = totals["ours"] / totals["auto"], totals["stock"] / totals["ours"]
+    yield "time, against DPS-1000 on the same kernels", "none", f"{ratio:.0f}×", None
+    yield "a DPS step on our kernels, against the stock ones", "no slower", f"{kernels:.2f}× as fast", kernels >= 1
 
 
 def _bare_loop_on_one_core(data, model, precision, rows):

@@ -28,7 +28,7 @@ def results_table(results):
 
 
 def targets_table(targets):
-    verdicts = {True: "yes", False: "**no**", None: "not known"}
+    verdicts = {True: "yes", False: "**no**", None: "–"}
     return _table(["Of", "Target", "Found", "Met"], [[*row[:3], verdicts[row[3]]] for row in targets])
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from pipeline.data.results.store import RowStore
 from pipeline.evaluation.metrics import mean_and_interval
 from pipeline.evaluation.report.render import Group
+from pipeline.inverse.diagnostics import OTHER_SIZE, POOR_FIT
 
 LABELS = {
     "psnr": ("PSNR", "dB"),
@@ -31,7 +32,6 @@ LABELS = {
     "sample_count": ("samples", ""),
     "floor_count": ("real images in their place", ""),
 }
-OTHER_SIZE, POOR_FIT = "other_size_than_prior", "poor_fit"
 LISTED_FAILURES = 200
 MAX_GROUPS = 24
 WORST = 6

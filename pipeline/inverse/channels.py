@@ -64,6 +64,10 @@ class _GreyOfColour(Problem):
     def predict(self, x: Tensor) -> Tensor:
         return super().predict(x.mean(dim=1, keepdim=True))
 
+    @functools.cached_property
+    def transfer(self) -> Tensor | None:
+        return self.operator.transfer(self.tensors, self.blank()[:, :1])
+
 
 @dataclass(frozen=True)
 class _ChannelByChannel:

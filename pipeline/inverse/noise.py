@@ -1,6 +1,6 @@
 """Measurement noise, on [0, 1]. Nothing is clipped."""
 
-from typing import TYPE_CHECKING, Annotated, Literal, Self
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
 
 import torch
 from pydantic import Field, NonNegativeFloat, model_validator
@@ -24,8 +24,26 @@ class Gaussian(Settings):
     kind: Literal["gaussian"] = "gaussian"
     sigma: float = Field(ge=0, le=1e6, description=_SIGMA)
 
+    is_white: ClassVar[bool] = True
+
+    def as_gaussian(self) -> "Gaussian | None":
+        """This noise if it is Gaussian and does not depend on the signal, so that a denoiser can take it."""
+        return self
+
+    def power(self, like: Tensor) -> Tensor:
+        """(C, H, W): the variance of each DCT coefficient of such images, over sigma². It says how to whiten."""
+        return like.new_ones(like.shape[1:])
+
+    def peak_power(self) -> float:
+        """The largest value that `power` can have."""
+        return 1.0
+
+    def from_white(self, white: Tensor) -> Tensor:
+        """This noise, made from standard normal values."""
+        return self.sigma * white
+
     def corrupt(self, clean: Tensor, generator: "Generator") -> Tensor:
-        return clean + self.sigma * torch.from_numpy(generator.standard_normal(clean.shape)).to(clean)
+        return clean + self.from_white(torch.from_numpy(generator.standard_normal(clean.shape)).to(clean))
 
     def variance(self, y: Tensor) -> Tensor:
         return y.new_full((), self.sigma**2).expand_as(y)
@@ -36,7 +54,7 @@ class Gaussian(Settings):
 
 
 class Grain(Gaussian):
-    """Gaussian noise whose neighbouring pixels agree. Only `auto`, where it is the only damage, heeds that they do."""
+    """Gaussian noise whose neighbouring pixels agree. `auto` uses its spectrum, and other solvers take it as white."""
 
     kind: Literal["grain"] = "grain"  # type: ignore[assignment]
     spectrum: tuple[Annotated[tuple[NonNegativeFloat, ...], Field(min_length=BANDS, max_length=BANDS)], ...] = Field(
@@ -45,6 +63,8 @@ class Grain(Gaussian):
         description=f"For each colour component, the power at 1/16 to {BANDS}/16 cycles a pixel, over sigma².",
     )
 
+    is_white: ClassVar[bool] = False
+
     @model_validator(mode="after")
     def _has_power(self) -> Self:
         if not any(map(any, self.spectrum)):
@@ -52,7 +72,6 @@ class Grain(Gaussian):
         return self
 
     def power(self, like: Tensor) -> Tensor:
-        """(C, H, W): the variance of each DCT coefficient of such images, over sigma²."""
         channels, height, width = like.shape[-3:] if like.ndim == 4 else (0, 0, 0)
         if channels != len(self.spectrum):
             raise BadRow(f"noise.spectrum is for {len(self.spectrum)} channels, but y_shape is {list(like.shape[1:])}.")
@@ -63,14 +82,21 @@ class Grain(Gaussian):
             power.addcmul_(values[:, None, None], (band - index).abs_().neg_().add_(1).clamp_min_(0))
         return power
 
-    def corrupt(self, clean: Tensor, generator: "Generator") -> Tensor:
-        white = Gaussian(sigma=self.sigma).corrupt(torch.zeros_like(clean), generator)
-        return clean + idct(white * self.power(clean).sqrt())
+    def peak_power(self) -> float:
+        return max(map(max, self.spectrum))
+
+    def from_white(self, white: Tensor) -> Tensor:
+        return idct(self.sigma * white * self.power(white).sqrt())
 
 
 class Poisson(Settings):
+    """Shot noise: each value is a count of photons."""
+
     kind: Literal["poisson"] = "poisson"
     peak: float = Field(ge=1e-6, le=1e12, description=_PEAK)
+
+    def as_gaussian(self) -> None:
+        return None
 
     def corrupt(self, clean: Tensor, generator: "Generator") -> Tensor:
         means = clean.double().clamp_min(0) * self.peak
@@ -97,6 +123,9 @@ class PoissonGaussian(Settings):
     kind: Literal["poisson_gaussian"] = "poisson_gaussian"
     peak: float = Field(ge=1e-6, le=1e12, description=_PEAK)
     sigma: float = Field(ge=0, le=1e6, description=_SIGMA)
+
+    def as_gaussian(self) -> None:
+        return None
 
     def corrupt(self, clean: Tensor, generator: "Generator") -> Tensor:
         return Gaussian(sigma=self.sigma).corrupt(Poisson(peak=self.peak).corrupt(clean, generator), generator)

@@ -12,12 +12,13 @@ from pipeline.diffusion.denoiser import per_row
 from pipeline.diffusion.randomness import RowNoise
 from pipeline.inverse.noise import Noise
 from pipeline.inverse.operators.base import Operator, Shape, Tensors
+from pipeline.inverse.operators.identity import Identity
 
 NOISE_FLOOR = 1e-3
 """Less noise than this counts as this much. It is about the error of rounding to 8 bits."""
 
-Linearity = Literal["linear", "steady", "curved"]
-"""A steady operator is not linear, but has the same gradient everywhere: it adds an offset, or rounds as JPEG does."""
+Linearity = Literal["linear", "constant_jacobian", "nonlinear"]
+"""An operator of constant Jacobian is linear but for an offset, or for rounding as JPEG's."""
 
 _POWER_ITERATIONS = 12
 
@@ -59,6 +60,15 @@ class Problem:
     def rows(self, chosen: list[int]) -> Self:
         return replace(self, y=self.y[chosen], tensors={name: value[chosen] for name, value in self.tensors.items()})
 
+    def as_denoising(self, y: Tensor) -> "Problem":
+        """The problem of removing this one's noise from the pictures `y`."""
+        return Problem(y, Identity(), self.noise, {}, tuple(y.shape[1:]))
+
+    @cached_property
+    def transfer(self) -> Tensor | None:
+        """See `Operator.transfer`."""
+        return self.operator.transfer(self.tensors, self.blank())
+
     @cached_property
     def observed(self) -> Tensor:
         """Which values of y were measured, as booleans in its shape."""
@@ -89,10 +99,10 @@ class Problem:
         return (self.mean(self.misfit(x).square()) / self.mean(self.variance(self.y)).clamp_min(1e-30)).sqrt().flatten()
 
     @cached_property
-    def gain(self) -> Tensor:
+    def operator_norm_sq(self) -> Tensor:
         """|A|², the largest eigenvalue of AᵀA by power iteration, shaped to broadcast against y.
 
-        For a nonlinear operator, it is that of the slope around a random image.
+        For a nonlinear operator, it is that of the Jacobian at a random image.
         """
         around, direction = self._probes()
         with torch.enable_grad():
@@ -120,19 +130,22 @@ class Problem:
         if declared:
             return ["linear"] * len(self.y)
         first, second = self._probes()
-        linear = steady = [False] * len(self.y)
+        linear = constant = [False] * len(self.y)
         if declared is None:
             linear = self._agree(
                 self.predict(2 * first - 3 * second), 2 * self.predict(first) - 3 * self.predict(second)
             )
         if not all(linear):
             try:
-                steady = self._agree(self.derivative(first, second), self.derivative(-3 * second, second))
+                constant = self._agree(self.derivative(first, second), self.derivative(-3 * second, second))
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError:
-                pass  # Autograd cannot go through this operator twice, which only "steady" needs.
-        return ["linear" if yes else "steady" if flat else "curved" for yes, flat in zip(linear, steady, strict=True)]
+                pass  # Autograd cannot go through this operator twice, so it counts as nonlinear.
+        return [
+            "linear" if yes else "constant_jacobian" if same else "nonlinear"
+            for yes, same in zip(linear, constant, strict=True)
+        ]
 
     def is_blind_to(self, change: Callable[[Tensor], Tensor]) -> Tensor:
         """(B,) booleans: whether a random image and its changed copy give the same measurement."""

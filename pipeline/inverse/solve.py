@@ -1,20 +1,21 @@
-"""Solve a batch with a prior: match channels, give each row its own noise, keep its best run, and sum up its draws."""
+"""Plan and execute a batch with a prior: match channels, give each row its noise, and keep its best run."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from pydantic import JsonValue
 from torch import Tensor
 
 from pipeline.diffusion.denoiser import per_row
-from pipeline.diffusion.randomness import RowNoise
+from pipeline.diffusion.randomness import NoiseSource, RowNoise, row_generator
 from pipeline.diffusion.samplers.base import OnProgress
 from pipeline.inverse.channels import match_channels
+from pipeline.inverse.plan import Details, Plan, PriorFacts, Run, execute
 from pipeline.inverse.problem import Problem
 from pipeline.inverse.solvers import Solver
-from pipeline.inverse.solvers.base import Details
-from pipeline.inverse.symmetry import Twins
+from pipeline.inverse.symmetry import Symmetries
 from pipeline.inverse.tiling import Tiled
 from pipeline.networks.prior import Prior
 
@@ -26,7 +27,7 @@ class Solution:
     residual: Tensor
     """(B,): see `Problem.residual`."""
     details: Details
-    """The method and the settings that were used."""
+    """The method, the settings and the plan. Where rows' plans differ, `rows` has each one's by its id."""
     spread: Tensor | None = None
     """(B, C, H, W): the standard deviation of several samples, whose mean is x."""
 
@@ -45,77 +46,85 @@ def solve(
     ids: Sequence[str | int],
     samples: int = 1,
     tile: int | None = None,
-    on_progress: OnProgress = lambda share: None,
+    on_progress: OnProgress = lambda fraction: None,
 ) -> Solution:
     """Each row's result depends on that row, its id and the seed alone. `tile` is the side of the denoiser's tiles."""
     if samples < 1:
         raise ValueError(f"samples is {samples}. It should be at least 1.")
-    solver = solver.suited_to(prior)
-    denoiser, posed, spectrum = match_channels(Tiled.of(prior, prior.card, tile), prior.card, problem)
-    if solver.by_linearity and len(set(posed.linearity)) > 1:
-        return _solve_apart(prior, problem, posed.linearity, solver, seed, ids, samples, tile, on_progress)
+    denoiser, matched, spectrum = match_channels(Tiled.of(prior, prior.card, tile), prior.card, problem)
+    facts = PriorFacts(prior.card.sde, spectrum, prior.card.patches, prior.parameter_count())
+    groups = _rows_by_plan(solver.plans(matched, facts, draws=samples > 1))
     runs = solver.runs or problem.operator.runs()
-    method = solver.restore if samples == 1 else solver.draw
 
-    def best_run(sample: int) -> Tensor:
-        best, least = None, problem.y.new_full((len(problem.y),), torch.nan)
-        for draw in range(sample * runs, (sample + 1) * runs):
-            noise = RowNoise(seed, ids, "restore", draw)
-            x = method(denoiser, prior.card.sde, posed, noise, part_of(on_progress, draw, samples * runs), spectrum)
-            x = x if posed is problem else x.mean(dim=1, keepdim=True)
-            if runs == 1:
-                return x
-            residual = problem.residual(x)
-            better = (residual < least) | least.isnan()
-            best = x if best is None else torch.where(per_row(better), x, best)
-            least = torch.where(better, residual, least)
-        assert best is not None
-        return best
+    def solved(plan: Plan, rows: list[int], on_progress: OnProgress) -> Solution:
+        own, own_matched = (each if len(groups) == 1 else each.rows(rows) for each in (problem, matched))
 
-    x, spread = (best_run(0), None) if samples == 1 else _mean_and_spread(best_run, samples, Twins(problem))
-    on_progress(1.0)
-    details = solver.details(posed, prior.card.sde, spectrum, drawn=samples > 1)
-    return Solution(x, problem.residual(x), details | {"runs": runs}, spread)
+        def one_run(draw: int) -> Tensor:
+            run = Run(own_matched, denoiser, facts, partial(_new_noise, seed, [ids[row] for row in rows], draw))
+            x = execute(plan.stages, run, part_of(on_progress, draw, samples * runs))
+            return x if matched is problem else x.mean(dim=1, keepdim=True)
+
+        def best_run(sample: int) -> Tensor:
+            return _best_fit(own, one_run, range(sample * runs, (sample + 1) * runs))
+
+        x, spread = (best_run(0), None) if samples == 1 else _mean_and_spread(best_run, samples, Symmetries(own))
+        on_progress(1.0)
+        return Solution(x, own.residual(x), plan.record() | {"runs": runs}, spread)
+
+    parts = [solved(*group, part_of(on_progress, index, len(groups))) for index, group in enumerate(groups)]
+    return parts[0] if len(parts) == 1 else _joined(parts, [rows for _, rows in groups], ids)
 
 
-def _mean_and_spread(draw: Callable[[int], Tensor], count: int, twins: Twins) -> tuple[Tensor, Tensor]:
+def _rows_by_plan(plans: list[Plan]) -> list[tuple[Plan, list[int]]]:
+    distinct: list[Plan] = []
+    for plan in plans:
+        distinct += [] if plan in distinct else [plan]
+    return [(plan, [row for row, own in enumerate(plans) if own == plan]) for plan in distinct]
+
+
+def _new_noise(seed: int, ids: Sequence[str | int], draw: int, purpose: str) -> NoiseSource:
+    if purpose != "holes":
+        return RowNoise(seed, ids, purpose, draw)
+    # This noise is drawn in double precision, as it was for stored results, so that they can be made again.
+    generators = [row_generator(seed, row_id, purpose, draw) for row_id in ids]
+    return lambda like: torch.stack(
+        [torch.from_numpy(generator.standard_normal(like.shape[1:])).to(like) for generator in generators]
+    )
+
+
+def _best_fit(problem: Problem, one_run: Callable[[int], Tensor], draws: range) -> Tensor:
+    """For each row, the run with the lowest residual."""
+    best = one_run(draws[0])
+    for x in map(one_run, draws[1:]):
+        least = problem.residual(best)
+        best = torch.where(per_row((problem.residual(x) < least) | least.isnan()), x, best)
+    return best
+
+
+def _mean_and_spread(draw: Callable[[int], Tensor], count: int, symmetries: Symmetries) -> tuple[Tensor, Tensor]:
     """The mean and the standard deviation of `count` draws, by Welford's update, which keeps none of them."""
     mean = draw(0)
     squares = torch.zeros_like(mean)
     for done in range(1, count):
-        step = twins.nearest(draw(done), mean) - mean
+        step = symmetries.nearest(draw(done), mean) - mean
         mean, squares = mean + step / (done + 1), squares + step.square() * (done / (done + 1))
     return mean, (squares / (count - 1)).sqrt()
 
 
-def _solve_apart(
-    prior: Prior,
-    problem: Problem,
-    groups: Sequence[str],
-    solver: Solver,
-    seed: int,
-    ids: Sequence[str | int],
-    samples: int,
-    tile: int | None,
-    on_progress: OnProgress,
-) -> Solution:
-    """Solve a batch group by group, where the operator is linear for some rows' tensors and not for others'."""
-    x, residual = problem.blank(), problem.y.new_zeros(len(problem.y))
-    spread = problem.blank() if samples > 1 else None
-    names = sorted(set(groups))
-    by_id: Details = {}
-    for index, name in enumerate(names):
-        rows = [row for row, group in enumerate(groups) if group == name]
-        own, progress = [ids[row] for row in rows], part_of(on_progress, index, len(names))
-        part = solve(
-            prior, problem.rows(rows), solver, seed=seed, ids=own, samples=samples, tile=tile, on_progress=progress
-        )
-        x[rows], residual[rows] = part.x, part.residual
-        if spread is not None and part.spread is not None:
-            spread[rows] = part.spread
-        by_id |= {str(row_id): part.details for row_id in own}
-    return Solution(x, residual, {"kind": solver.model_dump()["kind"], "method": "by_row", "rows": by_id}, spread)
+def _joined(parts: list[Solution], groups: list[list[int]], ids: Sequence[str | int]) -> Solution:
+    """One solution in the batch's order. Its details keep at the top what all rows share."""
+    order = torch.tensor([row for rows in groups for row in rows]).argsort().tolist()
+    shared = {key: value for key, value in parts[0].details.items() if all(p.details.get(key) == value for p in parts)}
+    by_id: Details = {str(ids[row]): part.details for part, rows in zip(parts, groups, strict=True) for row in rows}
+    spreads = [part.spread for part in parts if part.spread is not None]
+    return Solution(
+        torch.cat([part.x for part in parts])[order],
+        torch.cat([part.residual for part in parts])[order],
+        {"method": "by_row", **shared, "rows": by_id},
+        torch.cat(spreads)[order] if spreads else None,
+    )
 
 
 def part_of(on_progress: OnProgress, index: int, count: int) -> OnProgress:
-    return lambda share: on_progress((index + share) / count)
+    """Report the progress of one of `count` equal parts as that of the whole."""
+    return lambda fraction: on_progress((index + fraction) / count)

@@ -10,17 +10,17 @@ from pipeline.errors import BadRow
 from pipeline.inverse.problem import Problem, row_sum
 
 
-class Twins:
-    """Turns draws to face the same way, so that their mean is no double exposure. Making one waits for the device."""
+class Symmetries:
+    """Aligns draws, so that their mean is no double exposure. Finding the symmetries waits for the device."""
 
     def __init__(self, problem: Problem) -> None:
         channels, height, width = problem.x_shape
         self._turns: list[tuple[slice, Tensor]] = []
-        # What a linear operator misses is real doubt, and belongs in the spread.
-        curved = [each == "curved" for each in problem.linearity]
-        if not any(curved) or height * width == 1:
+        # What a linear operator misses is real uncertainty, and belongs in the spread.
+        nonlinear = [each == "nonlinear" for each in problem.linearity]
+        if not any(nonlinear) or height * width == 1:
             return
-        rows = torch.tensor(curved, device=problem.y.device)
+        rows = torch.tensor(nonlinear, device=problem.y.device)
         if (rows & problem.is_blind_to(lambda x: x.roll((1, 1), dims=(2, 3)))).any():
             raise BadRow(
                 f"{problem.operator.kind} measures every circular shift of an image alike, so its draws have no "
@@ -31,7 +31,7 @@ class Twins:
             self._turns.append((part, per_row(blind)))
 
     def nearest(self, x: Tensor, reference: Tensor) -> Tensor:
-        """Each row of x or its twin: first as a whole, and then channel by channel."""
+        """Each row of x or its half turn, whichever is nearer: first as a whole, and then channel by channel."""
         for part, blind in self._turns:
             twin = _turned(x, part)
             nearer = row_sum((twin - reference).square()) < row_sum((x - reference).square())

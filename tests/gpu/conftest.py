@@ -25,5 +25,5 @@ def _short_inner_solves(monkeypatch):
     if not torch.cuda.is_available():
         monkeypatch.setattr("pipeline.inverse.solvers.conditioning._ITERATIONS", 5)
         monkeypatch.setattr("pipeline.inverse.solvers.nonlinear._ITERATIONS", 4)
-        monkeypatch.setattr("pipeline.inverse.solvers.auto.raar._REFLECTIONS", 2)
-        monkeypatch.setattr("pipeline.inverse.solvers.auto.raar._STARTS", 2)
+        monkeypatch.setattr("pipeline.inverse.solvers.auto.constants.RAAR_REFLECTIONS", 2)
+        monkeypatch.setattr("pipeline.inverse.solvers.auto.constants.RAAR_STARTS", 2)

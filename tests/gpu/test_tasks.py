@@ -39,7 +39,7 @@ PICTURES = [EncodedImage(str(index), png(crop(index)), f"digest {index}") for in
 def on_both(cuda, task, rows, make_prior=small_prior):
     """Each row's result on the GPU, paired with that on the CPU."""
     benches = [
-        WorkerContext(optimise_for_inference(make_prior(), device, torch.float32), device, lambda share: None)
+        WorkerContext(optimise_for_inference(make_prior(), device, torch.float32), device, lambda fraction: None)
         for device in (cuda, CPU)
     ]
     pairs = list(zip(*(task(rows, context) for context in benches), strict=True))

@@ -9,11 +9,11 @@ import torch
 
 from pipeline.diffusion.sde import DDPM, EDM, VE, VP, SubVP
 from pipeline.inverse.noise import Gaussian, Grain, Poisson, PoissonGaussian
-from pipeline.inverse.operators import Blur, Chain, Downsample, Identity, Mask, Operator
-from pipeline.inverse.operators.blur import passed_power
+from pipeline.inverse.operators import AnyOperator, Blur, Chain, Downsample, Identity, Mask, Operator
+from pipeline.inverse.plan import PriorFacts
 from pipeline.inverse.problem import Problem
 from pipeline.inverse.solvers import Auto
-from pipeline.inverse.solvers.auto.jacobian import mean_given
+from pipeline.inverse.solvers.auto.jacobian import Denoised
 from pipeline.inverse.solvers.conditioning import gaussian_posterior_mean
 from pipeline.inverse.solvers.nonlinear import fista, linear_part
 from pipeline.inverse.spectrum import dct, idct, natural_spectrum, power_like
@@ -37,6 +37,26 @@ class Plugged(Operator):
 
     def __call__(self, x, tensors):
         return (self.scale * x**self.power + self.offset).flatten(1)
+
+
+class Undeclared(Operator):
+    """Another operator, without its transfer function."""
+
+    kind: Literal["test_auto_undeclared"] = "test_auto_undeclared"
+    inner: AnyOperator
+
+    def __call__(self, x, tensors):
+        return self.inner(x, tensors)
+
+    def observed(self, y, tensors):
+        return self.inner.observed(y, tensors)
+
+
+class Declared(Undeclared):
+    kind: Literal["test_auto_declared"] = "test_auto_declared"
+
+    def transfer(self, tensors, like):
+        return self.inner.transfer(tensors, like)
 
 
 class _Cube(torch.autograd.Function):
@@ -71,6 +91,10 @@ def measure(truth, operator, noise):
         tensors = {"mask": torch.from_numpy(generator.random(truth[:, 0].shape) < 0.4).to(truth)}
     y = noise.corrupt(operator.simulate(truth, tensors), generator)
     return Problem(y, operator, noise, tensors, tuple(truth.shape[1:]))
+
+
+def recorded(problem, sde=None, draws=False):
+    return Auto().plans(problem, PriorFacts(sde or VP()), draws)[0].record()
 
 
 def small_problem(operator, noise):
@@ -113,24 +137,39 @@ def test_a_blurs_power_in_the_dct_is_that_of_two_slanted_waves():
     kernel = np.random.default_rng(0).random((2, 3, 4))
     power = np.abs(np.fft.fft2(kernel, (10, 12))) ** 2
     expected = (power[:, :5, :6] + power[:, :5, -np.arange(6)]) / 2
-    found = passed_power(Blur(), {"kernel": torch.from_numpy(kernel)}, POWER[None])
+    found = Blur().transfer({"kernel": torch.from_numpy(kernel)}, POWER[None])
     torch.testing.assert_close(found[:, 0], torch.from_numpy(expected))
 
 
-@pytest.mark.parametrize("operator", [Blur(sigma=1.0), Downsample(), Mask()], ids=lambda operator: operator.kind)
-def test_a_known_operator_is_solved_in_far_fewer_iterations_than_the_same_unrecognised(operator, monkeypatch):
+BLUR = Blur(sigma=1.0)
+PRECONDITIONED = {
+    "blur": BLUR,
+    "downsample": Downsample(),
+    "mask": Mask(),
+    "plugin": Declared(inner=BLUR),
+    "two blurs": Chain(operators=(BLUR, Blur(sigma=0.7))),
+    "blur, downsample": Chain(operators=(BLUR, Downsample())),
+    "downsample, blur": Chain(operators=(Downsample(), BLUR)),
+    "blur, mask": Chain(operators=(BLUR, Mask())),
+}
+
+
+@pytest.mark.parametrize("operator", PRECONDITIONED.values(), ids=PRECONDITIONED)
+def test_an_operator_that_declares_its_transfer_is_solved_in_far_fewer_iterations(operator, monkeypatch):
     x, calls = torch.rand(1, 3, 48, 48, generator=torch.Generator().manual_seed(0)), []
-    tensors = {"mask": (x[:, 0] > 0.05).float()} if operator.kind == "mask" else {}
-    predict, covariance = Problem.predict, power_like(SPECTRUM, x).clamp_max(0.25)
+    tensors = {"mask": (x[:, 0] > 0.05).float()}
+    # With the wider covariance, a chain without a preconditioner does not converge, and so is no reference.
+    predict, covariance = Problem.predict, power_like(SPECTRUM, x).clamp_max(0.05 if operator.kind == "chain" else 0.25)
+    problems = [
+        Problem(operator(x, tensors), each, Gaussian(sigma=0.01), tensors, (3, 48, 48))
+        for each in (operator, Undeclared(inner=operator))
+    ]
+    # This also keeps the power iteration out of the count.
+    torch.testing.assert_close(*(each.operator_norm_sq for each in problems))
     monkeypatch.setattr(Problem, "predict", lambda self, x: calls.append(self.operator.kind) or predict(self, x))
-    quick, slow = (
-        gaussian_posterior_mean(
-            Problem(operator(x, tensors), each, Gaussian(sigma=0.01), tensors, (3, 48, 48)), 0 * x, covariance
-        )
-        for each in (operator, Chain(operators=(operator, Identity())))
-    )
+    quick, slow = (gaussian_posterior_mean(each, 0 * x, covariance) for each in problems)
     torch.testing.assert_close(quick, slow, atol=4e-3, rtol=0)
-    assert calls.count(operator.kind) < calls.count("chain") / 2
+    assert calls.count(operator.kind) < calls.count("test_auto_undeclared") / 2
 
 
 def test_noise_alone_is_conditioned_on_in_one_iteration(monkeypatch):
@@ -213,14 +252,14 @@ def test_rounding_counts_as_noise_of_its_own_variance():
 )
 def test_the_method_follows_from_what_the_operator_does(operator, method):
     problem = measure(torch.full((2, 3, 8, 8), 0.4), operator, NOISE)
-    assert Auto().details(problem, VP(), None)["method"] == method
+    assert recorded(problem)["method"] == method
 
 
 @pytest.mark.parametrize("operator", [*LINEAR, Plugged(scale=100)], ids=lambda operator: operator.kind)
-def test_the_gain_is_the_square_of_the_largest_singular_value(operator):
+def test_the_operator_norm_sq_is_the_square_of_the_largest_singular_value(operator):
     problem = small_problem(operator, NOISE)
     matrix = problem.predict(torch.eye(90, dtype=torch.float64).reshape(90, *SHAPE)).flatten(1)
-    assert problem.gain.item() == pytest.approx(torch.linalg.matrix_norm(matrix, 2).item() ** 2, rel=0.03)
+    assert problem.operator_norm_sq.item() == pytest.approx(torch.linalg.matrix_norm(matrix, 2).item() ** 2, rel=0.03)
 
 
 def error(x, truth):
@@ -265,7 +304,7 @@ def test_the_result_is_nearer_the_truth_than_the_measurement_is(operator, noise)
 
 
 @pytest.mark.parametrize("operator", ["fourier_magnitude", Plugged(power=2), Plugged(power=0.5), OutsideTorch()])
-def test_a_curved_operator_is_fitted_to_about_the_noise(operator):
+def test_a_nonlinear_operator_is_fitted_to_about_the_noise(operator):
     spectrum, denoiser, truth = scenes()
     problem = measure(truth, Operator.parse(operator), Gaussian(sigma=0.02))
     x = Auto().restore(denoiser, VP(), problem, seeded(), spectrum=spectrum)
@@ -318,7 +357,7 @@ def test_the_jacobian_mends_a_covariance_that_is_too_wide():
     mean = stationary(true)(noisy, torch.tensor(sigma))
     expected = dense_posterior(problem, (mean + 1) / 2, 1 / (1 / true + 1 / sigma**2), 0.2**2)
     plain = (gaussian_posterior_mean(problem, mean, 1 / (1 / (2 * true) + 1 / sigma**2)) + 1) / 2
-    mended = (mean_given(stationary(true), problem, noisy, sigma, 2 * true) + 1) / 2
+    mended = (Denoised(stationary(true), noisy, sigma, 2 * true, max_step=2).mean_given(problem) + 1) / 2
     assert error(mended, expected) < 0.35 * error(plain, expected)
 
 
@@ -332,12 +371,12 @@ def test_gaussian_noise_alone_takes_one_pass_and_gives_the_posterior_mean():
     x = Auto().restore(denoiser, VP(), problem, seeded())
     torch.testing.assert_close(x, dense_posterior(problem, problem.blank() + 0.5, POWER, 0.05**2))
     assert passes == [0.1]
-    methods = [Auto().details(problem, *each)["method"] for each in [(VP(), None), (VP(), None, True)]]
+    methods = [recorded(problem, draws=draws)["method"] for draws in (False, True)]
     assert methods == ["denoiser", "spectral"]
-    assert Auto().details(problem, EDM(sigma_max=0.05), None)["method"] == "spectral"
+    assert recorded(problem, EDM(sigma_max=0.05))["method"] == "spectral"
 
 
-@pytest.mark.parametrize("sigma", [0, 0.01, 0.04])
+@pytest.mark.parametrize("sigma", [1e-4, 0.01, 0.04])
 def test_noise_below_the_priors_lowest_level_takes_the_score_at_that_level(sigma):
     problem, passes = small_problem(Identity(), Gaussian(sigma=sigma)), []
 
@@ -360,7 +399,7 @@ def test_faint_grain_is_not_made_worse_by_the_noise_that_fills_it_up():
     problem = measure(truth, Identity(), Grain(sigma=0.001, spectrum=((4, 3, 2, 1, 0.5, 0.2, 0.1, 0),) * 3))
     paired, single = (Auto(passes=each).restore(denoiser, VP(), problem, seeded()) for each in (None, 1))
     assert error(paired, truth) < 1.02 * error(problem.y, truth) < error(single, truth)
-    assert Auto().details(problem, VP(), None)["passes"] == 2
+    assert recorded(problem)["passes"] == 2
 
 
 def test_few_photons_do_not_darken_the_image():

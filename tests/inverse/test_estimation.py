@@ -9,13 +9,15 @@ from PIL import Image, ImageDraw
 from scipy import ndimage
 
 import pipeline
-from pipeline.inverse.estimators.noise import estimate_noise
+from pipeline.diffusion.sde import EDM
+from pipeline.inverse.estimators import estimate
+from pipeline.inverse.estimators.base import Damage
 from pipeline.inverse.noise import Gaussian, Grain
 from pipeline.inverse.operators import Identity
 from pipeline.inverse.problem import Problem
 from pipeline.inverse.solve import solve
 from pipeline.inverse.solvers import Auto
-from pipeline.inverse.solvers.auto.denoising import denoise, unclipped
+from pipeline.inverse.solvers.auto.denoising import unclipped
 from pipeline.inverse.spectrum import dct, idct
 from tests.support import photograph, psnr, with_noise
 
@@ -24,6 +26,16 @@ PHOTOGRAPH = photograph(256, 384)
 
 def planes(levels):
     return torch.tensor(np.atleast_3d(levels)).permute(2, 0, 1) / 255
+
+
+def estimate_noise(y, observed=None):
+    return estimate(y, Damage(Identity(), {} if observed is None else {"mask": observed.float()}, None))[0].noise
+
+
+def denoise(denoiser, y, grain, passes, noise):
+    """For y and its grain on [-1, 1]."""
+    problem = Problem((y + 1) / 2, Identity(), grain, {}, tuple(y.shape[1:]))
+    return 2 * Auto(passes=passes).restore(denoiser, EDM(), problem, noise) - 1
 
 
 def grainy(levels, sigma=15):
@@ -97,13 +109,13 @@ def test_turning_and_whitening_are_undone(passes):
         torch.randn(2, 1, 9, 14, dtype=torch.float64),
         Grain(sigma=0.1, spectrum=((8, 6, 4, 2, 1, 0.5, 0.25, 0),)),
     )
-    torch.testing.assert_close(denoise(lambda x, sigma: x / 2, y, grain, passes, torch.zeros_like, print), y / 2)
+    torch.testing.assert_close(denoise(lambda x, sigma: x / 2, y, grain, passes, torch.zeros_like), y / 2)
 
 
 def test_the_denoiser_is_given_white_noise_of_the_level_that_it_is_told():
     grain, seen = Grain(sigma=0.1, spectrum=((8, 6, 4, 2, 1, 0.5, 0.25, 0),)), []
     y = 2 * grain.corrupt(torch.zeros(3000, 1, 8, 8), np.random.default_rng(0))
-    denoise(lambda x, sigma: seen.append(x / sigma[0]) or x, y, grain, 1, torch.randn_like, print)
+    denoise(lambda x, sigma: seen.append(x / sigma[0]) or x, y, grain, 1, torch.randn_like)
     torch.testing.assert_close(dct(seen[0]).std(dim=0).flatten()[1:], torch.ones(63), atol=0.07, rtol=0)
 
 
@@ -112,6 +124,8 @@ def test_the_shift_that_clipping_gives_a_mean_is_undone():
     noise = 0.2 * torch.special.ndtri((torch.arange(10_000) + 0.5) / 10_000)
     means = (levels[:, None] + noise).clamp(0, 1).mean(dim=1)
     torch.testing.assert_close(unclipped(means.reshape(1, 1, 2, 3), 0.2).flatten(), levels, atol=1e-3, rtol=0)
+    batch = means.reshape(1, 1, 2, 3).expand(2, 3, -1, -1).contiguous(memory_format=torch.channels_last)
+    torch.testing.assert_close(unclipped(batch, 0.2), levels.reshape(2, 3).expand_as(batch), atol=1e-3, rtol=0)
 
 
 def test_the_dct_of_a_large_image_is_scipys():

@@ -10,8 +10,8 @@ from torch.nn.functional import adaptive_avg_pool2d
 from pipeline.diffusion.sde import VP
 from pipeline.inverse.noise import Gaussian
 from pipeline.inverse.operators import FourierMagnitude
+from pipeline.inverse.plan import PriorFacts, Run
 from pipeline.inverse.solvers import Auto
-from pipeline.inverse.solvers.auto.raar import raar
 from pipeline.inverse.spectrum import power_like
 from tests.diffusion.mixture import seeded
 from tests.inverse.test_auto import SPECTRUM, measure, scenes, stationary
@@ -20,6 +20,13 @@ from tests.inverse.test_auto import SPECTRUM, measure, scenes, stationary
 def photographs(side):
     whole = [torch.from_numpy(each()).permute(2, 0, 1) / 255 for each in (data.astronaut, data.coffee)]
     return torch.stack([adaptive_avg_pool2d(each, side) for each in whole])
+
+
+def raar(problem, noise):
+    prior = PriorFacts(VP())
+    stage = Auto().plans(problem, prior)[0].stages[0]
+    assert stage.name == "raar"
+    return stage(Run(problem, None, prior, lambda purpose: noise), problem.y)
 
 
 def errors(x, truth):

@@ -107,7 +107,7 @@ def test_one_sample_is_the_estimate():
 @pytest.mark.parametrize(
     ("operator", "noise"),
     [(Blur(), Gaussian(sigma=0)), (Mask(), Poisson(peak=50)), (Operator.parse("jpeg"), NOISE), (Powered(), NOISE)],
-    ids=["blur", "mask", "jpeg", "linear_and_curved_rows"],
+    ids=["blur", "mask", "jpeg", "linear_and_nonlinear_rows"],
 )
 def test_a_rows_mean_and_spread_are_the_same_alone_and_beside_nan(operator, noise):
     problem = measured(operator, (3, 8, 8), noise)
@@ -119,7 +119,7 @@ def test_a_rows_mean_and_spread_are_the_same_alone_and_beside_nan(operator, nois
 
 
 @pytest.mark.parametrize("operator", [SATURATION, PHASE], ids=lambda operator: operator.kind)
-def test_a_curved_operators_draws_fit_y_and_do_not_amplify_a_batchs_rounding(operator):
+def test_a_nonlinear_operators_draws_fit_y_and_do_not_amplify_a_batchs_rounding(operator):
     problem = measure(photographs(16), operator, NOISE)
     prior, solver = load_prior("builtin:photo"), Auto(steps=5, runs=1)
     together = solve(prior, problem, solver, seed=0, ids="ab", samples=2)

@@ -7,9 +7,7 @@ from pipeline.diffusion.sde import VP
 from pipeline.inverse.noise import Gaussian, Poisson
 from pipeline.inverse.operators import Blur, Downsample, Mask, Operator
 from pipeline.inverse.solvers import Auto
-from pipeline.inverse.solvers.auto import sharpening
-from pipeline.inverse.solvers.auto import solver as auto
-from pipeline.inverse.solvers.auto.anneal import anneal
+from pipeline.inverse.solvers.auto import constants
 from pipeline.inverse.spectrum import dct
 from tests.diffusion.mixture import seeded
 from tests.inverse.test_auto import NOISE, error, measure, scenes
@@ -24,7 +22,7 @@ def restored(problem, noise, **settings):
 
 @pytest.mark.parametrize("operator", [Blur(sigma=1.5), Downsample(), Mask()], ids=lambda operator: operator.kind)
 def test_opposite_noises_leave_nothing_in_the_mean(operator, monkeypatch):
-    monkeypatch.setattr(sharpening, "_MOST_DETAIL_LEVELS", 0)
+    monkeypatch.setattr(constants, "DETAIL_STEPS", 0)
     problem = measure(scenes()[2], operator, NOISE)
     torch.testing.assert_close(
         restored(problem, seeded(), steps=4), restored(problem, torch.zeros_like), atol=2e-3, rtol=0
@@ -35,7 +33,7 @@ def test_opposite_noises_leave_nothing_in_the_mean(operator, monkeypatch):
 def test_detail_goes_where_the_measurement_says_little(operator, monkeypatch):
     problem = measure(scenes()[2], operator, NOISE)
     mean, held = (restored(problem, noise) for noise in (torch.zeros_like, seeded()))
-    monkeypatch.setattr(sharpening, "_HELD_LEVEL", 1e-4)
+    monkeypatch.setattr(constants, "DETAIL_HELD_SIGMA", 1e-4)
     free = restored(problem, seeded())
     seen = [error(problem.predict(x), problem.predict(mean)) for x in (held, free)]
     assert seen[0] < 0.7 * seen[1]
@@ -45,7 +43,7 @@ def test_detail_goes_where_the_measurement_says_little(operator, monkeypatch):
 def test_coarse_shapes_in_a_wide_hole_stay_the_means(monkeypatch):
     problem = measure(scenes()[2].repeat(4, 1, 1, 1), Operator.parse({"kind": "box_mask", "side": 0.75}), NOISE)
     mean, held = (restored(problem, noise) for noise in (torch.zeros_like, seeded()))
-    monkeypatch.setattr(sharpening, "_COARSE_LEVEL", 1e4)
+    monkeypatch.setattr(constants, "DETAIL_COARSE_SIGMA", 1e4)
     held, free = (dct(x - mean)[:, 0].square().mean(dim=0) for x in (held, restored(problem, seeded())))
     assert held[:3, :3].sum() < 0.7 * free[:3, :3].sum()
     assert held[8:, 8:].sum() > 0.9 * free[8:, 8:].sum()
@@ -77,7 +75,7 @@ def test_a_nearly_exact_measurement_is_not_spent_on_detail(operator, monkeypatch
     truth = scenes()[2]
     problem = measure(truth, operator, Gaussian(sigma=0.005))
     refined = restored(problem, seeded())
-    monkeypatch.setattr(auto, "_FAINT", 0)
+    monkeypatch.setattr(constants, "FAINT_NOISE", 0)
     assert error(refined, truth) < 0.95 * error(restored(problem, seeded()), truth)
 
 
@@ -85,7 +83,7 @@ def test_the_last_low_level_leaves_less_noise_in_an_image_that_y_all_but_gives(m
     truth = scenes()[2]
     problem = measure(truth, Blur(sigma=0.5), Gaussian(sigma=0))
     halved = restored(problem, seeded())
-    monkeypatch.setattr(sharpening, "anneal", lambda *arguments, last_share: anneal(*arguments))
+    monkeypatch.setattr(constants, "FAINT_LAST_NOISE", 1)
     assert error(halved, truth) < 0.8 * error(restored(problem, seeded()), truth)
 
 

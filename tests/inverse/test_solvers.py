@@ -15,6 +15,7 @@ from pipeline.diffusion.sde import VP
 from pipeline.errors import BadRow
 from pipeline.inverse.noise import Gaussian, Poisson
 from pipeline.inverse.operators import Blur, Downsample, Identity, Mask, Operator
+from pipeline.inverse.plan import PriorFacts
 from pipeline.inverse.problem import Problem
 from pipeline.inverse.solve import solve
 from pipeline.inverse.solvers import DAPS, DPS, AnySolver, Auto, ConditionalSDE, DiffPIR
@@ -154,7 +155,7 @@ def test_a_row_keeps_its_method_beside_rows_that_need_another():
 
 
 @pytest.mark.parametrize("solver", [DiffPIR(steps=2), SHORT_DAPS], ids=lambda each: each.kind)
-def test_a_linear_row_is_not_changed_by_a_curved_one_beside_it(solver):
+def test_a_linear_row_is_not_changed_by_a_nonlinear_one_beside_it(solver):
     problem = measured(Powered())
     problem.tensors["power"][1] = 2
     torch.testing.assert_close(run(problem, solver).x[0], run(problem.rows([0]), solver, "a").x[0], atol=1e-3, rtol=0)
@@ -255,15 +256,28 @@ def test_details_say_what_was_used():
         "spectrum": "power_law",
         "sharpen": False,
         "passes": 1,
+        "plan": {
+            "version": 2,
+            "stages": [
+                {"name": "wiener_start", "max_power": 50, "nonlinear": False, "draws": False},
+                {
+                    "name": "anneal",
+                    "steps": 1,
+                    "first_sigma": 1,
+                    "last_sigma": 0.025,
+                    "nonlinear": False,
+                    "last_noise": 1,
+                },
+            ],
+        },
     }
 
 
 def test_auto_sharpens_with_a_large_prior_unless_it_is_told_otherwise():
-    with torch.device("meta"):
-        large = Prior(shared_prior(3).card, torch.nn.Linear(4000, 4000))
+    problem = measured(Downsample())
     chosen = [
-        Auto(sharpen=each).suited_to(prior).sharpen
-        for prior in (large, shared_prior(3))
+        Auto(sharpen=each).plans(problem, PriorFacts(VP(), parameters=parameters))[0].record()["sharpen"]
+        for parameters in (16_000_000, shared_prior(3).parameter_count())
         for each in (None, True, False)
     ]
     assert chosen == [True, True, False, False, True, False]
@@ -292,7 +306,7 @@ def test_the_conditional_sde_fits_y_with_every_sampler(sampler):
 def test_no_step_reads_from_the_device(solver):
     # A tensor on the meta device has no values, so any read raises.
     prior, problem = random_prior().place(torch.device("meta")), measured(Mask(), noise=Poisson(peak=50))
-    short = solver.model_copy(update={"steps": 1 if solver.by_linearity else 2, "runs": 1})
+    short = solver.model_copy(update={"steps": 1 if solver.kind in ("auto", "diffpir") else 2, "runs": 1})
     assert solve(prior, moved(problem, "meta"), short, seed=0, ids="abc").x.is_meta
 
 

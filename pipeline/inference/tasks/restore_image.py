@@ -7,21 +7,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from pipeline.diffusion.randomness import row_generator
-from pipeline.diffusion.samplers.base import OnProgress
 from pipeline.errors import BadRow
 from pipeline.inference.engine.worker import WorkerContext
-from pipeline.inference.tasks.flags import fit_flags
 from pipeline.inference.tasks.problems import check_unknown
 from pipeline.inference.tasks.records import NOT_FINITE
-from pipeline.inference.tasks.stages import Stages, is_flawless, unchanged
-from pipeline.inverse.estimators.noise import estimate_noise
+from pipeline.inverse.diagnostics import fit_flags
+from pipeline.inverse.estimators import estimate
+from pipeline.inverse.estimators.base import Damage
 from pipeline.inverse.noise import Gaussian, Noise
 from pipeline.inverse.operators import Chain, Identity, Mask, Operator
 from pipeline.inverse.problem import Problem
-from pipeline.inverse.solve import Solution, solve
+from pipeline.inverse.solve import solve
 from pipeline.inverse.solvers import Auto, Solver
 
 MAX_SOLVED_PIXELS = 2**26
@@ -50,25 +47,24 @@ class ImageRestorer:
     def __call__(
         self, name: str, pixels: np.ndarray, observed: np.ndarray | None, context: WorkerContext
     ) -> RestoredImage:
-        y, seen = torch.from_numpy(pixels), None if observed is None else torch.from_numpy(observed)
-        found = self.noise or estimate_noise(y, seen)
-        problem = self._pose(y, seen, found.times(self.strength), context.device)
-
-        def solved(problem: Problem, solver: Solver, on_progress: OnProgress) -> Solution:
-            options = {"seed": self.seed, "samples": self.samples}
-            return solve(context.prior, problem, solver, ids=[name], tile=self.tile, on_progress=on_progress, **options)
-
-        stages = None
-        if isinstance(self.solver, Auto) and isinstance(problem.noise, Gaussian) and self.samples == 1:
-            stages = Stages(
-                self.solver, problem.noise, solved, row_generator(self.seed, name, "holes"), context.on_progress
-            )
-        if isinstance(self.solver, Auto) and is_flawless(problem):
-            solution = unchanged(problem.y, self.samples)
-        else:
-            if not (stages and isinstance(problem.operator, Identity | Mask)):
-                _check_shape(problem)
-            solution = stages(problem) if stages else solved(problem, self.solver, context.on_progress)
+        y = torch.from_numpy(pixels)
+        damage, confidences = estimate(y, self._stated(observed))
+        noise = damage.noise or Gaussian(sigma=0)
+        batched = {column: values[None].to(context.device) for column, values in damage.tensors.items()}
+        x_shape = damage.operator.unknown_shape(tuple(y.shape))
+        problem = Problem(y[None].to(context.device), damage.operator, noise.times(self.strength), batched, x_shape)
+        if not self._takes_any_size(problem):
+            _check_shape(problem)
+        solution = solve(
+            context.prior,
+            problem,
+            self.solver,
+            seed=self.seed,
+            ids=[name],
+            samples=self.samples,
+            tile=self.tile,
+            on_progress=context.on_progress,
+        )
         if not math.isfinite(solution.x.sum()) or (
             solution.spread is not None and not solution.spread.isfinite().all()
         ):
@@ -80,13 +76,23 @@ class ImageRestorer:
             "solver": solution.details,
             "operator": problem.operator.model_dump(mode="json", exclude_none=True),
             "noise": problem.noise.model_dump(mode="json"),
-            **({"estimated_noise": found.sigma} if self.noise is None and isinstance(found, Gaussian) else {}),
+            **({"estimated_noise": noise.model_dump().get("sigma")} if "noise" in confidences else {}),
+            **({"confidence": confidences} if confidences else {}),
             "flags": fit_flags(problem, x, context.prior.card)[0],
         }
         spread = None if solution.spread is None else solution.spread[0].cpu().numpy()
         return RestoredImage(x[0].cpu().numpy(), residual, details, spread)
 
-    def _pose(self, y: Tensor, observed: Tensor | None, noise: Noise, device: torch.device) -> Problem:
+    def _takes_any_size(self, problem: Problem) -> bool:
+        """Whether the work goes by tiles and windows, as `auto`'s does for noise and masks."""
+        noise = problem.noise.as_gaussian()
+        by_parts = (
+            noise and problem.operator.copies_pixels() and (self.samples == 1 or not (noise.sigma or problem.tensors))
+        )
+        return bool(by_parts and isinstance(self.solver, Auto))
+
+    def _stated(self, observed: np.ndarray | None) -> Damage:
+        """The job's operator, noise and kernel, with this file's mask."""
         own = self.operator.operators if isinstance(self.operator, Chain) else (self.operator,)
         # Without a mask for this file, nothing of it is missing.
         left_out = Identity if observed is not None else Identity | Mask
@@ -95,11 +101,10 @@ class ImageRestorer:
         if observed is not None:
             # A chain may say where the mask acts. Otherwise it marks the damage to the picture as it is.
             steps += [] if any(isinstance(each, Mask) for each in steps) else [Mask()]
-            tensors["mask"] = observed.float()
+            tensors["mask"] = torch.from_numpy(observed).float()
         operator = Chain(operators=tuple(steps)) if len(steps) > 1 else steps[0] if steps else Identity()
         operator.check(tensors)
-        batched = {name: values[None].to(device) for name, values in tensors.items()}
-        return Problem(y[None].to(device), operator, noise, batched, operator.unknown_shape(tuple(y.shape)))
+        return Damage(operator, tensors, self.noise)
 
 
 def _check_shape(problem: Problem) -> None:

@@ -12,9 +12,9 @@ from pipeline.data.results.std_map import pack_spread
 from pipeline.errors import BadRow
 from pipeline.evaluation.metrics import psnr, ssim
 from pipeline.inference.engine.worker import Record, WorkerContext
-from pipeline.inference.tasks.flags import fit_flags
 from pipeline.inference.tasks.problems import build_problem, collate
 from pipeline.inference.tasks.records import NOT_FINITE, ResultRows
+from pipeline.inverse.diagnostics import fit_flags
 from pipeline.inverse.noise import Noise
 from pipeline.inverse.operators import Operator
 from pipeline.inverse.problem import Problem

@@ -5,20 +5,22 @@ how flat it is, and the other half is measured. So blocks are not chosen for hav
 """
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pipeline.inverse.estimators.base import Damage, Estimate
 from pipeline.inverse.noise import BANDS, Gaussian, Grain
 from pipeline.inverse.spectrum import dct
 
 _SIDE = 8
 _FLATTEST, _FEWEST, _MOST = 0.03, 24, 40_000
-"""The share of the blocks that is measured, and how many there are at least to measure and at most to choose from."""
+"""The fraction of the blocks that is measured, the fewest to measure, and the most to choose from."""
 _OFFSETS = ((3, 5), (7, 1), (5, 3), (1, 7))
-"""Of the grids of blocks. None is JPEG's, whose edges are noise too."""
+"""Where the grids of blocks start. None is JPEG's own grid, since the edges of its blocks are noise too."""
 _MOST_CLIPPED, _MOST_REPEATED = 0.35, 0.7
 _WHITE = 1.6
 """Noise counts as white if its middle frequencies have at most this many times the power of its highest."""
@@ -35,6 +37,8 @@ _BUSY = 1.2
 _DARK, _BRIGHT = 0.2, 0.8
 _HARMLESS = 2 / 255
 """So much is removed even where it may be texture."""
+_NEGLIGIBLE = 0.5 / 255
+"""Less noise than this counts as none, so that a clean picture is copied unchanged."""
 
 _K = torch.arange(_SIDE)
 _BAND = (_K[:, None].float().hypot(_K.float()).round().long().clamp_max(BANDS) - 1).flatten()
@@ -58,28 +62,41 @@ class _Blocks(NamedTuple):
         return _Blocks(*(each[chosen] for each in self))
 
 
-def estimate_noise(y: Tensor, observed: Tensor | None = None) -> Gaussian | Grain:
-    """Of one picture (C, H, W) on the CPU. `observed` (H, W) is true where a pixel counts."""
+def find_noise(y: Tensor, damage: Damage) -> Estimate | None:
+    """The estimator of noise. Masked pixels do not count."""
+    if damage.noise is not None:
+        return None
+    noise, confidence = estimate_noise(y, damage.tensors["mask"].bool() if "mask" in damage.tensors else None)
+    noise = noise if noise.sigma >= _NEGLIGIBLE else Gaussian(sigma=0)
+    return Estimate(replace(damage, noise=noise), round(confidence, 3))
+
+
+def estimate_noise(y: Tensor, observed: Tensor | None = None) -> tuple[Gaussian | Grain, float]:
+    """The noise of one picture (C, H, W), and the confidence in it. `observed` (H, W) is true where a pixel counts.
+
+    The confidence is 0 where nothing could be measured. A lower one has already lowered the level.
+    """
     observed = torch.ones(1, 1, dtype=torch.bool).expand(y.shape[1:]) if observed is None else observed
     parts = [_blocks(y[:, rows, columns], observed[rows, columns]) for rows, columns in _regions(*y.shape[1:])]
     if not parts:
-        return Gaussian(sigma=0)
+        return Gaussian(sigma=0), 0.0
     every = _Blocks(*map(torch.cat, zip(*parts, strict=True)))
     if every.whole.float().mean() < 0.1:
-        return Gaussian(sigma=_from_pairs(y, observed))
+        sigma = _from_pairs(y, observed)
+        return Gaussian(sigma=sigma), float(sigma > 0)
     blocks = every.where(every.whole & ~every.painted & every.power.isfinite().flatten(1).all(dim=1))
     # Drawings and documents are mostly painted, and what is left of them is edges.
     if len(blocks.power) < max(_FEWEST, 0.25 * every.whole.sum().item()):
-        return Gaussian(sigma=0)
-    noise, trust = _measure(blocks)
+        return Gaussian(sigma=0), 0.0
+    noise, confidence = _measure(blocks)
     # Prints and JPEGs have less grain near black and white, so the mid-tones count if what they hold is grain.
     middle = blocks.where((blocks.brightness > _DARK) & (blocks.brightness < _BRIGHT))
     if isinstance(noise, Grain) and len(middle.power) >= max(_FEWEST, 0.2 * len(blocks.power)):
-        other, other_trust = _measure(middle)
-        if other_trust == 1 and (trust < 1 or other.sigma > 1.2 * noise.sigma):
-            noise, trust = other, other_trust
-    sigma = max(trust * noise.sigma, min(noise.sigma, _HARMLESS))
-    return noise.model_copy(update={"sigma": float(f"{sigma:.4g}")})
+        other, other_confidence = _measure(middle)
+        if other_confidence == 1 and (confidence < 1 or other.sigma > 1.2 * noise.sigma):
+            noise, confidence = other, other_confidence
+    sigma = max(confidence * noise.sigma, min(noise.sigma, _HARMLESS))
+    return noise.model_copy(update={"sigma": float(f"{sigma:.4g}")}), confidence
 
 
 def _regions(height: int, width: int) -> list[tuple[slice, slice]]:
@@ -146,14 +163,14 @@ def _measure(blocks: _Blocks) -> tuple[Gaussian | Grain, float]:
         return Gaussian(sigma=power[:, 4:].mean().sqrt().item()), symmetry
     middle = (_BAND >= 1) & (_BAND <= 3)
     energy = (flat.power[:, 0, middle] / power[0, _BAND[middle]]).mean(dim=1)
-    trust = ((_UNEVEN - energy.std() / energy.mean()) / (_UNEVEN - _EVEN)).clamp(0, 1).item()
+    confidence = ((_UNEVEN - energy.std() / energy.mean()) / (_UNEVEN - _EVEN)).clamp(0, 1).item()
     coloured = len(power) > 1 and power[1:, 1].mean() > _COLOURED * power[0, 1]
     # The picture's own shading is in the lowest band. Grain's power levels off there, as a Gaussian blur's does.
     power[:, 0] = power[:, 0].minimum(power[:, 1] * (power[:, 1] / power[:, 2]).clamp(1, 2) ** 0.6)
     mean = power[:, _BAND.clamp_min(0)].mean()
-    trust *= mean.item() <= _MOST_GREY_GRAIN**2
+    confidence *= mean.item() <= _MOST_GREY_GRAIN**2
     shape = tuple(tuple(float(f"{each:.3g}") for each in component) for component in (power / mean).tolist())
-    return Grain(sigma=_BUSY * mean.sqrt().item(), spectrum=shape), symmetry * (1.0 if coloured else trust)
+    return Grain(sigma=_BUSY * mean.sqrt().item(), spectrum=shape), symmetry * (1.0 if coloured else confidence)
 
 
 def _from_pairs(y: Tensor, observed: Tensor) -> float:

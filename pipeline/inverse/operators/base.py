@@ -33,6 +33,12 @@ class Operator(Extensible):
     columns: ClassVar[tuple[str, ...]] = ()
     """The tensor columns that this kind may read."""
 
+    pixelwise: ClassVar[bool] = False
+    """Whether each measured pixel depends on the same pixel of x alone, so that a hole before it stays a hole."""
+
+    mixes_channels: ClassVar[bool] = True
+    """Whether a measured channel may depend on other channels of x."""
+
     @abstractmethod
     def __call__(self, x: Tensor, tensors: Tensors) -> Tensor:
         """A(x) for images (B, C, H, W) on [0, 1]: real, differentiable, row by row, and never reading to the host."""
@@ -46,6 +52,21 @@ class Operator(Extensible):
 
     def linear(self) -> bool | None:
         """Whether A(ax + bz) = aA(x) + bA(z). None means that it is not known."""
+        return None
+
+    def copies_pixels(self) -> bool:
+        """Whether y is the image itself but for whole missing pixels, so that a denoiser can take it."""
+        return False
+
+    def is_modulus(self) -> bool:
+        """Whether y is the centred modulus of the zero-padded image's orthonormal FFT, which RAAR can invert."""
+        return False
+
+    def transfer(self, tensors: Tensors, like: Tensor) -> Tensor | None:
+        """The power that A leaves of each DCT frequency of images `like`, broadcastable to them, or None if unknown.
+
+        Holes and shrinking do not count. It preconditions the solvers' linear systems, so it may be approximate.
+        """
         return None
 
     def unknown_shape(self, y_shape: Shape) -> Shape:

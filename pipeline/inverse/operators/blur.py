@@ -66,20 +66,19 @@ class Blur(Operator):
     def linear(self) -> bool:
         return True
 
+    def transfer(self, tensors: Tensors, like: Tensor) -> Tensor:
+        """(B or 1, 1, H, W): it is exact away from the edges."""
+        kernel, (height, width) = self._kernel(tensors, like), like.shape[2:]
 
-def passed_power(blur: Blur, tensors: Tensors, like: Tensor) -> Tensor:
-    """(B or 1, 1, H, W): the power that the blur leaves of each DCT basis image, away from the edges."""
-    kernel, (height, width) = blur._kernel(tensors, like), like.shape[2:]
+        def waves(side: int, taps: int) -> tuple[Tensor, Tensor]:
+            frequencies, offsets = (torch.arange(each, dtype=like.dtype, device=like.device) for each in (side, taps))
+            angles = frequencies.outer(offsets) * (torch.pi / side)
+            return angles.cos(), angles.sin()
 
-    def waves(side: int, taps: int) -> tuple[Tensor, Tensor]:
-        frequencies, offsets = (torch.arange(each, dtype=like.dtype, device=like.device) for each in (side, taps))
-        angles = frequencies.outer(offsets) * (torch.pi / side)
-        return angles.cos(), angles.sin()
-
-    # A basis image is two slanted waves. The mean of their powers has no cross terms.
-    across = waves(width, kernel.shape[3])
-    parts = ((down @ kernel @ each.T).square_() for down in waves(height, kernel.shape[2]) for each in across)
-    return reduce(Tensor.add_, parts)
+        # A basis image is two slanted waves. The mean of their powers has no cross terms.
+        across = waves(width, kernel.shape[3])
+        parts = ((down @ kernel @ each.T).square_() for down in waves(height, kernel.shape[2]) for each in across)
+        return reduce(Tensor.add_, parts)
 
 
 def _gaussian(sigma: float, size: int | None, like: Tensor) -> Tensor:

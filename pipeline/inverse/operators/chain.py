@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 import torch
 from pydantic import Field, field_validator, model_validator
 from torch import Tensor
+from torch.nn import functional
 
 from pipeline.errors import BadRow
 from pipeline.inverse.operators.base import AnyOperator, Operator, Shape, Tensors
@@ -14,8 +15,6 @@ if TYPE_CHECKING:
     from numpy.random import Generator
 
 _LONGEST = 8
-_PIXELWISE = {"identity", "mask", "box_mask", "random_mask", "saturation", "greyscale", "bayer"}
-"""The kinds after which a hole is still the same hole."""
 
 
 class Chain(Operator):
@@ -84,14 +83,31 @@ class Chain(Operator):
         total, mixed_channels = None, False
         for operator in reversed(self.operators):
             # A plugin's holes may differ by channel, and then they do not outlast the channels.
-            if mixed_channels and operator.kind not in _PIXELWISE:
+            if mixed_channels and not operator.pixelwise:
                 break
             seen = operator.observed(y, tensors)
             if seen is not None:
                 total = seen if total is None else total * seen
-            if operator.kind not in _PIXELWISE:
+            if not operator.pixelwise:
                 break
-            mixed_channels |= operator.kind in ("greyscale", "bayer")
+            mixed_channels |= operator.mixes_channels
+        return total
+
+    def copies_pixels(self) -> bool:
+        return all(operator.copies_pixels() for operator in self.operators)
+
+    def transfer(self, tensors: Tensors, like: Tensor) -> Tensor | None:
+        """The product of the members' own. Shrinking keeps each DCT frequency at its index."""
+        total, x, holes = like.new_ones(1, 1, *like.shape[2:]), like, False
+        for operator in self.operators:
+            own = operator.transfer(tensors, x)
+            # Holes that are mixed with their neighbours spread each frequency over all the others.
+            if own is None or (holes and not operator.pixelwise):
+                return None
+            own = own.expand(-1, -1, *x.shape[2:])
+            total = total * functional.pad(own, (0, like.shape[3] - x.shape[3], 0, like.shape[2] - x.shape[2]))
+            x = operator(x, tensors)
+            holes |= operator.observed(x, tensors) is not None
         return total
 
     def runs(self) -> int:

@@ -1,6 +1,6 @@
 """Operators that leave one channel of three."""
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 import torch
 from pydantic import BeforeValidator, Field
@@ -17,6 +17,8 @@ def luma(x: Tensor) -> Tensor:
 
 
 class _OneOfThree(Operator):
+    pixelwise: ClassVar[bool] = True
+
     def linear(self) -> bool:
         return True
 

@@ -36,6 +36,9 @@ class Downsample(Operator):
     def linear(self) -> bool:
         return True
 
+    def transfer(self, tensors: Tensors, like: Tensor) -> Tensor:
+        return like.new_ones(1, 1, 1, 1)
+
     def unknown_shape(self, y_shape: Shape) -> Shape:
         channels, height, width = image_shape(y_shape)
         return channels, height * self.factor, width * self.factor

@@ -41,6 +41,12 @@ class _Drawn(Operator):
     def linear(self) -> bool:
         return True
 
+    def copies_pixels(self) -> bool:
+        return self.stored().copies_pixels()
+
+    def transfer(self, tensors: Tensors, like: Tensor) -> Tensor | None:
+        return self.stored().transfer(tensors, like)
+
 
 class MotionBlur(_Drawn):
     """Camera shake: a random path, centred on its mean, that reaches the kernel's edge."""
@@ -72,9 +78,11 @@ class BoxMask(_Drawn):
     """A rectangular hole at a random place."""
 
     kind: Literal["box_mask"] = "box_mask"
-    side: float = Field(0.5, gt=0, lt=1, description="The hole's height and width, as a share of the image's.")
+    side: float = Field(0.5, gt=0, lt=1, description="The hole's height and width, as a fraction of the image's.")
 
     columns: ClassVar[tuple[str, ...]] = ("mask",)
+    pixelwise: ClassVar[bool] = True
+    mixes_channels: ClassVar[bool] = False
 
     def stored(self) -> Operator:
         return Mask()
@@ -92,9 +100,11 @@ class RandomMask(_Drawn):
     """Pixels missing at random, the same ones in every channel."""
 
     kind: Literal["random_mask"] = "random_mask"
-    missing: float = Field(0.7, ge=0, lt=1, description="The share of pixels that are not observed.")
+    missing: float = Field(0.7, ge=0, lt=1, description="The fraction of pixels that are not observed.")
 
     columns: ClassVar[tuple[str, ...]] = ("mask",)
+    pixelwise: ClassVar[bool] = True
+    mixes_channels: ClassVar[bool] = False
 
     def stored(self) -> Operator:
         return Mask()

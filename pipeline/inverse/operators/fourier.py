@@ -22,6 +22,10 @@ class FourierMagnitude(Operator):
     def linear(self) -> bool:
         return False
 
+    def is_modulus(self) -> bool:
+        # A subclass that measures something else does not inherit the claim.
+        return type(self).__call__ is FourierMagnitude.__call__
+
     def unknown_shape(self, y_shape: Shape) -> Shape:
         channels, *sides = image_shape(y_shape)
         return channels, *(max(round(side / self.oversampling), 1) for side in sides)

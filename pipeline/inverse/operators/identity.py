@@ -1,4 +1,4 @@
-from typing import Literal
+from typing import ClassVar, Literal
 
 from torch import Tensor
 
@@ -10,8 +10,18 @@ class Identity(Operator):
 
     kind: Literal["identity"] = "identity"
 
+    pixelwise: ClassVar[bool] = True
+    mixes_channels: ClassVar[bool] = False
+
     def __call__(self, x: Tensor, tensors: Tensors) -> Tensor:
         return x
 
     def linear(self) -> bool:
         return True
+
+    def copies_pixels(self) -> bool:
+        # A subclass that measures something else does not inherit the claim.
+        return type(self).__call__ is Identity.__call__
+
+    def transfer(self, tensors: Tensors, like: Tensor) -> Tensor:
+        return like.new_ones(1, 1, 1, 1)

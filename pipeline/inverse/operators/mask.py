@@ -14,6 +14,8 @@ class Mask(Operator):
     kind: Literal["mask"] = "mask"
 
     columns: ClassVar[tuple[str, ...]] = ("mask",)
+    pixelwise: ClassVar[bool] = True
+    mixes_channels: ClassVar[bool] = False
 
     def __call__(self, x: Tensor, tensors: Tensors) -> Tensor:
         return x * self.observed(x, tensors)
@@ -36,3 +38,10 @@ class Mask(Operator):
 
     def linear(self) -> bool:
         return True
+
+    def copies_pixels(self) -> bool:
+        # A subclass that measures something else does not inherit the claim.
+        return (type(self).__call__, type(self).observed) == (Mask.__call__, Mask.observed)
+
+    def transfer(self, tensors: Tensors, like: Tensor) -> Tensor:
+        return like.new_ones(1, 1, 1, 1)

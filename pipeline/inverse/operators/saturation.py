@@ -1,4 +1,4 @@
-from typing import Literal
+from typing import ClassVar, Literal
 
 from pydantic import Field
 from torch import Tensor
@@ -11,6 +11,9 @@ class Saturation(Operator):
 
     kind: Literal["saturation"] = "saturation"
     gain: float = Field(2, ge=1, le=1000, description="The exposure's factor. Intensities above 1 / gain are clipped.")
+
+    pixelwise: ClassVar[bool] = True
+    mixes_channels: ClassVar[bool] = False
 
     def __call__(self, x: Tensor, tensors: Tensors) -> Tensor:
         return (self.gain * x).clamp_max(1)

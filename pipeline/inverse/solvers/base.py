@@ -1,28 +1,24 @@
 """What all solvers share."""
 
 from abc import abstractmethod
-from typing import ClassVar, Self
+from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
-from pydantic import Field, JsonValue
+from pydantic import Field
 from torch import Tensor
 
 from pipeline.diffusion.denoiser import Denoiser
 from pipeline.diffusion.randomness import NoiseSource
 from pipeline.diffusion.samplers.base import OnProgress
 from pipeline.diffusion.sde import Process
+from pipeline.inverse.plan import Details, Plan, PriorFacts, Run, Stage
 from pipeline.inverse.problem import Problem
 from pipeline.inverse.spectrum import Spectrum
-from pipeline.networks.prior import Prior
 from pipeline.settings import Settings
-
-Details = dict[str, JsonValue]
 
 
 class Solver(Settings):
-    by_linearity: ClassVar[bool] = False
-    """Whether one method serves a whole batch, chosen by `Problem.linearity`. Such rows must be kept apart."""
-
     steps: int
     runs: int | None = Field(
         None,
@@ -31,10 +27,6 @@ class Solver(Settings):
         description="Solve each row this often and keep the best fit. By default the operator says.",
     )
 
-    def suited_to(self, prior: Prior) -> Self:
-        """A copy in which the settings that depend on the prior have their values."""
-        return self
-
     @abstractmethod
     def restore(
         self,
@@ -42,7 +34,7 @@ class Solver(Settings):
         sde: Process,
         problem: Problem,
         noise: NoiseSource = torch.randn_like,
-        on_progress: OnProgress = lambda share: None,
+        on_progress: OnProgress = lambda fraction: None,
         spectrum: Spectrum | None = None,
     ) -> Tensor:
         """One run: images (B, C, H, W) on [0, 1]. `spectrum` is that of the denoiser's training images, if known."""
@@ -53,12 +45,33 @@ class Solver(Settings):
         sde: Process,
         problem: Problem,
         noise: NoiseSource = torch.randn_like,
-        on_progress: OnProgress = lambda share: None,
+        on_progress: OnProgress = lambda fraction: None,
         spectrum: Spectrum | None = None,
     ) -> Tensor:
         """One of several runs whose spread matters. It is `restore`, unless that aims at a low error instead."""
         return self.restore(denoiser, sde, problem, noise, on_progress, spectrum)
 
-    def details(self, problem: Problem, sde: Process, spectrum: Spectrum | None, drawn: bool = False) -> Details:
-        """The method and the settings that `restore`, or else `draw`, uses for this problem."""
-        return self.model_dump(mode="json") | {"method": self.model_dump()["kind"]}
+    def plans(self, problem: Problem, prior: PriorFacts, draws: bool = False) -> list[Plan]:
+        """A plan for each row. Rows with equal plans are solved together. By default it is the whole solver."""
+        return [Plan((_WholeSolver(self, draws),), self.settings_used())] * len(problem.y)
+
+    def settings_used(self) -> Details:
+        settings = self.model_dump(mode="json")
+        return settings | {"method": settings["kind"]}
+
+
+@dataclass(frozen=True)
+class _WholeSolver(Stage):
+    name: ClassVar[str] = "solver"
+    solver: Solver
+    draws: bool
+
+    def __call__(self, run: Run, x: Tensor) -> Tensor:
+        method = self.solver.draw if self.draws else self.solver.restore
+        return method(run.denoiser, run.prior.sde, run.problem, run.noise, run.on_step, run.prior.spectrum)
+
+    def cost(self) -> int:
+        return 1
+
+    def record(self) -> Details:
+        return {"name": self.solver.model_dump()["kind"]}

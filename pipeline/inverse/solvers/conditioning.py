@@ -5,16 +5,17 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from pipeline.diffusion.denoiser import to_unit_range
+from pipeline.diffusion.denoiser import per_row, to_unit_range
 from pipeline.diffusion.randomness import NoiseSource
-from pipeline.inverse.operators import Downsample, Identity, Mask
-from pipeline.inverse.operators.blur import Blur, passed_power
 from pipeline.inverse.problem import Problem, row_sum
 from pipeline.inverse.spectrum import dct, idct
 
 _CONDITION_LIMIT = 1000.0
+"""The noise is raised until the linear system's condition number is about this, which bounds the work."""
 _ITERATIONS = 100
+"""The most iterations of conjugate gradients. A GPU runs all of them, since asking whether to stop would wait."""
 _TOLERANCE = 1e-3
+"""The root mean square residual at which a row is done."""
 
 
 def conjugate_gradients(
@@ -25,7 +26,7 @@ def conjugate_gradients(
 ) -> Tensor:
     """Solve multiply(u) = target for each row, for a positive definite matrix, to this root mean square residual.
 
-    The residual is measured in the norm of the preconditioner, `preconditioner`.
+    The residual is measured in the norm of the preconditioner.
     """
     u, rest, direction = torch.zeros_like(target), target, preconditioner(target)
     size = row_sum(rest * direction)
@@ -46,7 +47,7 @@ def conjugate_gradients(
 
 def bounded_variance(problem: Problem, signal: Tensor, covariance: Tensor) -> Tensor:
     """The noise's, raised where it is tiny beside |A|² max(C). That bounds the condition number, and so the work."""
-    return problem.variance(signal).maximum(problem.gain * covariance.max() / _CONDITION_LIMIT)
+    return problem.variance(signal).maximum(problem.operator_norm_sq * covariance.max() / _CONDITION_LIMIT)
 
 
 def measurement_noise(variance: Tensor, noise: NoiseSource) -> Tensor:
@@ -54,22 +55,29 @@ def measurement_noise(variance: Tensor, noise: NoiseSource) -> Tensor:
     return variance.sqrt() * noise(variance.reshape(len(variance), -1)).reshape(variance.shape)
 
 
-def _preconditioner(problem: Problem, mean: Tensor, root: Tensor, variance: Tensor) -> Tensor:
+def _is_subsampled(problem: Problem) -> bool:
+    """Whether y is a picture with holes, or with fewer pixels than the image."""
+    y, (channels, height, width) = problem.y, problem.x_shape
+    if y.ndim != 4 or y.shape[1] > channels or y.shape[2] > height or y.shape[3] > width:
+        return False
+    return y.shape[2:] != (height, width) or problem.operator.observed(y, problem.tensors) is not None
+
+
+def _image_preconditioner(problem: Problem, root: Tensor, variance: Tensor) -> Tensor:
     """Scales each of u's coefficients, so that a matrix that is diagonal in the DCT becomes I. A blur's nearly is."""
-    passed: Tensor | float
-    if type(problem.operator) is Blur:
-        passed = passed_power(problem.operator, problem.tensors, mean)
-    elif type(problem.operator) is Identity:
-        passed = 1.0
-    else:
+    if problem.transfer is None:
         return root.new_ones(())
-    return (root.square() * passed * problem.mean(1 / variance)).add_(1).rsqrt_()
+    return (root.square() * problem.transfer * per_row(problem.mean(1 / variance).flatten())).add_(1).rsqrt_()
 
 
 def _measurement_preconditioner(problem: Problem, power: Tensor, variance: Tensor) -> Callable[[Tensor], Tensor]:
-    """Of A C Aᵀ + N, where y is a smaller copy of the image or a part of it, and so has the image's own spectrum."""
+    """Nearly inverts A C Aᵀ + N, where y is a smaller copy of the filtered image or a part of it."""
+    assert problem.transfer is not None
+    power = power * (problem.transfer / problem.transfer.amax(dim=(1, 2, 3), keepdim=True))
     channels, height, width = problem.y.shape[1:]  # A grey y of a colour image has the first component, brightness.
-    inverse = 1 / (problem.gain * power[:, :channels, :height, :width] + problem.largest(variance)).clamp_min(1e-30)
+    inverse = 1 / (
+        problem.operator_norm_sq * power[:, :channels, :height, :width] + problem.largest(variance)
+    ).clamp_min(1e-30)
     return lambda rest: problem.seen(idct(dct(rest).mul_(inverse)))
 
 
@@ -84,8 +92,8 @@ def gaussian_posterior_mean(
 ) -> Tensor:
     """m + C Aᵀ (A C Aᵀ + N)⁻¹ (y - A m), for m on [-1, 1] and a C that is diagonal in the DCT.
 
-    It is solved as m + √C u, where (I + √C Aᵀ N⁻¹ A √C) u = √C Aᵀ N⁻¹ (y - A m). For a mask or a
-    downsampling it is solved as written, since that matrix has a good preconditioner.
+    It is solved as m + √C u, where (I + √C Aᵀ N⁻¹ A √C) u = √C Aᵀ N⁻¹ (y - A m). Where y has holes
+    or fewer pixels it is solved as written, since that matrix has a good preconditioner.
     With `draw`, m and y are each perturbed by their own noise, which turns that mean into a draw around it.
     `y` takes the place of the problem's own.
     """
@@ -95,24 +103,25 @@ def gaussian_posterior_mean(
     root = covariance.sqrt() / 2  # On [0, 1], as the operator is.
     # Shot noise is taken from the prediction. Taken from y, it would favour low counts and darken the image.
     variance = bounded_variance(problem, predicted, root**2)
-    scale = _preconditioner(problem, mean, root, variance)
+    subsampled = problem.transfer is not None and _is_subsampled(problem)
+    scale = root.new_ones(()) if subsampled else _image_preconditioner(problem, root, variance)
     root, own = root * scale, scale.square()
 
-    def forth(u: Tensor) -> Tensor:
+    def A(u: Tensor) -> Tensor:
         return problem.predict(idct(root * u))
 
-    def back(weighed: Tensor) -> Tensor:
-        return root * dct(torch.autograd.grad(predicted, x, problem.seen(weighed), retain_graph=True)[0])
+    def At(weighted: Tensor) -> Tensor:
+        return root * dct(torch.autograd.grad(predicted, x, problem.seen(weighted), retain_graph=True)[0])
 
     misfit = (problem.y if y is None else y) - predicted
-    if draw is None and type(problem.operator) in (Mask, Downsample):
+    if draw is None and subsampled:
         inverse = _measurement_preconditioner(problem, root.square().expand_as(mean), variance)
         weights = conjugate_gradients(
-            lambda v: problem.seen(forth(back(v)).addcmul_(variance, v)), problem.seen(misfit), tolerance, inverse
+            lambda v: problem.seen(A(At(v)).addcmul_(variance, v)), problem.seen(misfit), tolerance, inverse
         )
-        return mean + 2 * idct(root * back(weights))
-    target = back(misfit / variance)
+        return mean + 2 * idct(root * At(weights))
+    target = At(misfit / variance)
     if draw is not None:
-        target = target + scale * draw(mean) + back(measurement_noise(variance, draw) / variance)
-    u = conjugate_gradients(lambda u: back(forth(u) / variance).addcmul_(own, u), target, tolerance)
+        target = target + scale * draw(mean) + At(measurement_noise(variance, draw) / variance)
+    u = conjugate_gradients(lambda u: At(A(u) / variance).addcmul_(own, u), target, tolerance)
     return mean + 2 * idct(root * u)

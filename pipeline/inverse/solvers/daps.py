@@ -40,19 +40,19 @@ class DAPS(Solver):
         sde: Process,
         problem: Problem,
         noise: NoiseSource = torch.randn_like,
-        on_progress: OnProgress = lambda share: None,
+        on_progress: OnProgress = lambda fraction: None,
         spectrum: Spectrum | None = None,
     ) -> Tensor:
         x = problem.blank()
         variance = _TAU**2 * problem.variance(problem.y)
         # The misfit's largest curvature in x, on [-1, 1].
-        curvature = problem.largest(problem.gain / (4 * variance))
-        curved = per_row(x.new_tensor([each == "curved" for each in problem.linearity], dtype=torch.bool))
+        curvature = problem.largest(problem.operator_norm_sq / (4 * variance))
+        nonlinear = per_row(x.new_tensor([each == "nonlinear" for each in problem.linearity], dtype=torch.bool))
 
         def misfit_gradient(x: Tensor) -> Tensor:
             with torch.enable_grad():
                 image = to_unit_range(x)
-                image = torch.where(curved, image.clamp(DARKEST, 1), image).requires_grad_()
+                image = torch.where(nonlinear, image.clamp(DARKEST, 1), image).requires_grad_()
                 return torch.autograd.grad((problem.misfit(image).square() / (2 * variance)).sum(), image)[0] / 2
 
         levels = sde.power_levels(self.steps, _LAST_LEVEL, _FIRST_LEVEL)

@@ -13,8 +13,9 @@ from pipeline.diffusion.randomness import NoiseSource
 from pipeline.diffusion.samplers.base import OnProgress, steps_field
 from pipeline.diffusion.samplers.stochastic import ancestral_step, fixed_variance
 from pipeline.diffusion.sde import Process
+from pipeline.inverse.plan import Details
 from pipeline.inverse.problem import Problem, row_norm, row_sum
-from pipeline.inverse.solvers.base import Details, Solver
+from pipeline.inverse.solvers.base import Solver
 from pipeline.inverse.spectrum import Spectrum
 
 KAPPA = 16.0
@@ -26,7 +27,9 @@ def negative_log_likelihood(problem: Problem, x0: Tensor, uncertainty: Tensor | 
 
     A value's variance is that of its noise plus uncertainty |A|², and no less than least |A|².
     """
-    variance = (4 * problem.variance(problem.y) + uncertainty * problem.gain).maximum(least * problem.gain)
+    variance = (4 * problem.variance(problem.y) + uncertainty * problem.operator_norm_sq).maximum(
+        least * problem.operator_norm_sq
+    )
     return row_sum((2 * problem.misfit(to_unit_range(x0))).square() / (2 * variance))
 
 
@@ -51,9 +54,9 @@ class DPS(Solver):
             raise ValueError("zeta=constant needs a step_size. Give one, or leave zeta out")
         return self
 
-    def details(self, problem: Problem, sde: Process, spectrum: Spectrum | None, drawn: bool = False) -> Details:
+    def settings_used(self) -> Details:
         untuned: Details = {"zeta": "from_noise_levels", "kappa": KAPPA}
-        return super().details(problem, sde, spectrum) | (untuned if self.step_size is None else {})
+        return super().settings_used() | (untuned if self.step_size is None else {})
 
     @torch.no_grad()
     def restore(
@@ -62,7 +65,7 @@ class DPS(Solver):
         sde: Process,
         problem: Problem,
         noise: NoiseSource = torch.randn_like,
-        on_progress: OnProgress = lambda share: None,
+        on_progress: OnProgress = lambda fraction: None,
         spectrum: Spectrum | None = None,
     ) -> Tensor:
         times = sde.grid(self.steps)
@@ -71,9 +74,9 @@ class DPS(Solver):
         for done, (now, after) in enumerate(pairwise(path), start=1):
             with torch.enable_grad():
                 x0, learned = self._estimate(denoiser, noisy.requires_grad_(), now.sigma)
-                (pull,) = torch.autograd.grad(self._potential(problem, x0, now.sigma, after.sigma).sum(), noisy)
+                (guidance,) = torch.autograd.grad(self._potential(problem, x0, now.sigma, after.sigma).sum(), noisy)
             mix = fixed if learned is None else learned
-            noisy = ancestral_step(noisy, x0, now.sigma, after.sigma, mix, noise(noisy)) - pull
+            noisy = ancestral_step(noisy, x0, now.sigma, after.sigma, mix, noise(noisy)) - guidance
             on_progress(done / self.steps)
         return to_unit_range(self._estimate(denoiser, noisy, path[-1].sigma)[0])
 

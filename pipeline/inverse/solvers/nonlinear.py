@@ -12,8 +12,9 @@ from pipeline.inverse.solvers.conditioning import bounded_variance, gaussian_pos
 from pipeline.inverse.spectrum import dct, idct
 
 _ITERATIONS = 32
+"""The gradient steps of one descent."""
 DARKEST = 1e-3
-"""Operators are asked only about intensities from this to 1. A root or a logarithm has no slope at 0."""
+"""Operators are asked only about intensities from this to 1. A root or a logarithm has no gradient at 0."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ def linear_part(problem: Problem, power: Tensor) -> Problem:
     part = _LinearPart(
         problem.y - offset, problem.operator, problem.noise, problem.tensors, problem.x_shape, problem, 0
     )
-    # An image that fits y is rounded already. Faded and shifted, it is a like image that is not.
+    # Rounding does not change an image that fits y, so it is measured on a faded and shifted copy.
     like = to_unit_range(0.9 * gaussian_posterior_mean(part, problem.blank(), power)).roll((3, 5), dims=(2, 3))
     return replace(part, rounding=problem.mean((problem.predict(like) - part.predict(like) - offset).square()))
 
@@ -52,7 +53,7 @@ def fista(
 ) -> Tensor:
     """Minimise ‖y - A(x)‖² / N + ‖x - m‖² / C over images, from `start`, by FISTA (Beck and Teboulle). On [-1, 1].
 
-    With `noise`, the misfit is averaged over x ± N(0, C). That gives a slope where A is flat, as in clipped highlights.
+    With `noise`, the misfit is averaged over x ± N(0, C). That gives a gradient even in clipped highlights.
     With `draw`, m and y are first perturbed by their own noise, as in `gaussian_posterior_mean`.
     """
     mean, covariance = to_unit_range(mean), covariance / 4
@@ -60,8 +61,8 @@ def fista(
     error: Tensor | float = 0.0
     if draw is not None:
         mean, error = mean + idct(covariance.sqrt() * draw(mean)), problem.seen(measurement_noise(variance, draw))
-    # The gain is only an estimate, and momentum diverges if the steps are too long.
-    curvature = problem.largest(1.5 * problem.gain / variance).clamp_min(1e-12)
+    # The operator's norm is only an estimate, and momentum diverges if the steps are too long.
+    curvature = problem.largest(1.5 * problem.operator_norm_sq / variance).clamp_min(1e-12)
     kept = curvature * covariance / (1 + curvature * covariance)
 
     def gradient(x: Tensor) -> Tensor:

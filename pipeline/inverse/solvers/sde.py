@@ -12,8 +12,9 @@ from pipeline.diffusion.randomness import NoiseSource
 from pipeline.diffusion.samplers import AnySampler, Sampler
 from pipeline.diffusion.samplers.base import OnProgress, steps_field
 from pipeline.diffusion.sde import Process
+from pipeline.inverse.plan import Details
 from pipeline.inverse.problem import Problem, like_rows
-from pipeline.inverse.solvers.base import Details, Solver
+from pipeline.inverse.solvers.base import Solver
 from pipeline.inverse.solvers.dps import KAPPA, negative_log_likelihood
 from pipeline.inverse.spectrum import Spectrum
 from pipeline.settings import kind_of, members
@@ -40,8 +41,8 @@ class ConditionalSDE(Solver):
         """A step takes off about 16 / steps of sigma². With more than the inverse of that, it would overshoot."""
         return min(KAPPA, max(1.0, self.steps / 16))
 
-    def details(self, problem: Problem, sde: Process, spectrum: Spectrum | None, drawn: bool = False) -> Details:
-        return super().details(problem, sde, spectrum) | {"kappa": self._kappa}
+    def settings_used(self) -> Details:
+        return super().settings_used() | {"kappa": self._kappa}
 
     def restore(
         self,
@@ -49,7 +50,7 @@ class ConditionalSDE(Solver):
         sde: Process,
         problem: Problem,
         noise: NoiseSource = torch.randn_like,
-        on_progress: OnProgress = lambda share: None,
+        on_progress: OnProgress = lambda fraction: None,
         spectrum: Spectrum | None = None,
     ) -> Tensor:
         def posterior(noisy: Tensor, sigma: Tensor, label: Tensor | None = None) -> Tensor:

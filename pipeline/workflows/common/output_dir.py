@@ -28,6 +28,7 @@ class Output:
         self.folder = persistent_path(text, "output")
         self._earlier = read_manifest(self.folder, job) or {}
         self._manifest: dict[str, Any] = {"job": job}
+        self._additions: dict[str, Any] = {}
         self._input: Location | None = None
         self._run: Run | None = None
 
@@ -71,6 +72,17 @@ class Output:
         self._manifest["settings"], self._has_results = settings, has_results
         self._starts_afresh()
 
+    def check_plan_version(self, version: int) -> None:
+        """Record the solver's plan version in a new output, and say so if this one was begun under another."""
+        earlier = self._earlier.get("plan_version", 1)
+        if self._earlier and earlier != version and self._has_results():
+            log(
+                f"This output was begun with version {earlier} of the solver's plans, and goes on with version "
+                f"{version}. Its rows stay as they are. For rows that are all alike, choose another output."
+            )
+        else:
+            self._additions = {"plan_version": version}
+
     def _starts_afresh(self) -> bool:
         difference = self._earlier and self._difference()
         if difference and self._has_results():
@@ -97,7 +109,7 @@ class Output:
             # Another job may have had the folder since we first looked.
             self._earlier = read_manifest(self.folder, self._manifest["job"]) or {}
             fresh = self._starts_afresh()
-            self._record = self._manifest | {"mlflow_run": None} if fresh else dict(self._earlier)
+            self._record = (self._manifest | {"mlflow_run": None} if fresh else self._earlier) | self._additions
             if store:
                 if fresh:
                     store.clear()

@@ -9,6 +9,8 @@ from pipeline.data.storage.location import list_input
 from pipeline.evaluation.findings import read_findings
 from pipeline.inference.engine.batching import Batching
 from pipeline.inference.engine.pool import run_pool
+from pipeline.inverse.plan import PLAN_VERSION
+from pipeline.inverse.solvers import Auto
 from pipeline.runtime.console import ProgressBar
 from pipeline.workflows.common.config import started
 from pipeline.workflows.common.output_dir import Output
@@ -31,6 +33,8 @@ def restore(config: RestoreConfig) -> BatchSummary:
         model = output.pin(config.model)
         store = RowStore(output.folder / RESULTS, source.schema, "input_digest")
         output.check(config.result_settings() | source.settings, store.has_results, implied={"samples": 1})
+        if isinstance(config.solver, Auto):
+            output.check_plan_version(PLAN_VERSION)
         cluster.start(source.seen_by_workers, {"output": output.folder}, config.plugins)
 
         with output.claimed(config, cluster, store):

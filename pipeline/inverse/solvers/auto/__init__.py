@@ -1,1 +1,1 @@
-"""The default solver, and the methods that it chooses among."""
+"""The default solver. `plan.py` chooses the stages, `constants.py` holds their numbers, and the rest are the stages."""

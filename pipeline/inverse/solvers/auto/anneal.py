@@ -1,35 +1,37 @@
-"""Spectral conditioning's own loop: add noise, denoise, condition on y. Images are on [-1, 1]."""
+"""Spectral conditioning: add noise, denoise, and condition on y with a covariance from the images' spectrum."""
 
-from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar
 
 from torch import Tensor
 
-from pipeline.diffusion.denoiser import Denoiser, level
-from pipeline.diffusion.randomness import NoiseSource
-from pipeline.inverse.problem import Problem
-from pipeline.inverse.solvers.auto.jacobian import spectral_covariance
+from pipeline.diffusion.denoiser import level, to_model_range, to_unit_range
+from pipeline.inverse.plan import Annealed, Run
 from pipeline.inverse.solvers.conditioning import gaussian_posterior_mean
 from pipeline.inverse.solvers.nonlinear import fista
 
 
-def anneal(
-    denoiser: Denoiser,
-    problem: Problem,
-    x: Tensor,
-    power: Tensor,
-    levels: list[float],
-    noise: NoiseSource,
-    on_level: Callable[[int], None],
-    curved: bool = False,
-    last_share: float = 1.0,
-) -> Tensor:
-    """From a first estimate x. `on_level` is told how many levels are done. The last adds a share of its noise."""
-    z = x
-    for index, sigma in enumerate(levels):
-        # -z takes back much of what z left in x.
-        z = -z if index % 2 else noise(x)
-        added = sigma * (last_share if index == len(levels) - 1 else 1)
-        mean, covariance = denoiser(x + added * z, level(x, sigma)), spectral_covariance(power, sigma)
-        x = fista(problem, mean, covariance, x, noise) if curved else gaussian_posterior_mean(problem, mean, covariance)
-        on_level(index + 1)
-    return x
+def spectral_covariance(power: Tensor, sigma: float) -> Tensor:
+    """The variance of each DCT coefficient of a Gaussian image, given a copy with noise of this sigma."""
+    return 1 / (1 / power + 1 / sigma**2)
+
+
+@dataclass(frozen=True)
+class Anneal(Annealed):
+    name: ClassVar[str] = "anneal"
+    nonlinear: bool = False
+    last_noise: float = 1.0
+
+    def __call__(self, run: Run, x: Tensor) -> Tensor:
+        z = x = to_model_range(x)
+        for index, sigma in enumerate(self.sigmas(run)):
+            # Antithetic noise takes back much of what the step before left in x.
+            z = -z if index % 2 else run.noise(x)
+            added = sigma * (self.last_noise if index == self.steps - 1 else 1)
+            mean, covariance = run.denoiser(x + added * z, level(x, sigma)), spectral_covariance(run.power, sigma)
+            if self.nonlinear:
+                x = fista(run.problem, mean, covariance, x, run.noise)
+            else:
+                x = gaussian_posterior_mean(run.problem, mean, covariance)
+            run.on_step(index + 1)
+        return to_unit_range(x)

@@ -1,68 +1,96 @@
-"""Removing noise alone, which is what a prior was trained to do. Images are on [-1, 1]."""
+"""Stages that remove noise alone, which is what a prior was trained to do."""
 
 import math
+from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pipeline.diffusion.denoiser import Denoiser, level
-from pipeline.diffusion.randomness import NoiseSource
-from pipeline.diffusion.samplers.base import OnProgress
-from pipeline.diffusion.sde import Process
-from pipeline.inverse.noise import Gaussian, Grain
+from pipeline.diffusion.denoiser import Denoiser, level, to_model_range, to_unit_range
+from pipeline.inverse.noise import Gaussian
+from pipeline.inverse.plan import Nested, Run, Stage
 from pipeline.inverse.spectrum import dct, idct
 
-_LEAST_SHARE = 0.42
-"""Grain is filled up with noise to this share of its highest level. Making it white would else blow up fine detail."""
-_TOLD_SHARE = 0.6
-"""The standard deviation after whitening, as a fraction of the grain's spectral peak."""
+
+@dataclass(frozen=True)
+class Denoise(Stage):
+    """A self-ensemble: the mean of several denoised copies of y, each flipped and shifted in another way."""
+
+    name: ClassVar[str] = "denoise"
+    passes: int
+    sigma: float
+
+    def cost(self) -> int:
+        return self.passes
+
+    def __call__(self, run: Run, x: Tensor) -> Tensor:
+        return to_unit_range(self._ensemble(run, to_model_range(run.problem.y)))
+
+    def _ensemble(self, run: Run, y: Tensor, added_std: Tensor | None = None) -> Tensor:
+        """On [-1, 1]. Each copy gets noise whose DCT coefficients have the standard deviation `added_std`."""
+        total, added, lowest = torch.zeros_like(y), None, run.prior.sde.sigma_span[0]
+        for index in range(self.passes):
+            if added_std is not None:
+                # The second of an antithetic pair takes back most of what the first one's noise left.
+                added = added.neg_() if added is not None and index % 2 else idct(run.noise(y).mul_(added_std))
+            noisy = y if added is None else y + added
+            mean = _flipped_and_shifted(run.denoiser, noisy, max(self.sigma, lowest), index)
+            # Below the prior's lowest sigma, Tweedie's formula takes the score at that one.
+            total += noisy.lerp(mean, (self.sigma / lowest) ** 2) if self.sigma < lowest else mean
+            del noisy, mean
+            run.on_step(index + 1)
+        return total.div_(self.passes)
 
 
-def white_level(noise: Gaussian | Grain) -> float:
-    """The sigma that the denoiser is given, on [-1, 1]: that of the noise, after any whitening."""
-    peak = math.sqrt(max(map(max, noise.spectrum))) * _TOLD_SHARE if isinstance(noise, Grain) else 1
-    return 2 * noise.sigma * peak
+@dataclass(frozen=True)
+class DenoiseGrain(Denoise):
+    """A filter and some added noise make the grain white, the image is denoised, and the filter is undone."""
 
+    name: ClassVar[str] = "denoise_grain"
+    floor: float
+    whitened: float
 
-def down_to_no_noise(denoiser: Denoiser, sde: Process, noise: Gaussian | Grain) -> Denoiser:
-    """For noise below the prior's lowest level: Tweedie's formula, with the score at that level."""
-    own, lowest = white_level(noise), sde.sigma_span[0]
-
-    def below(noisy: Tensor, sigma: Tensor, label: Tensor | None = None) -> Tensor:
-        return noisy.lerp(denoiser(noisy, level(noisy, lowest)), (own / lowest) ** 2)
-
-    return below if own < lowest else denoiser
-
-
-def denoise(
-    denoiser: Denoiser, y: Tensor, noise: Gaussian | Grain, passes: int, draw: NoiseSource, on_progress: OnProgress
-) -> Tensor:
-    """The mean of some passes, each with the image turned and shifted in another way.
-
-    A filter makes grain white, the filtered image is denoised, and the filter is undone.
-    """
-    sigma, total, fill = white_level(noise), torch.zeros_like(y), None
-    if isinstance(noise, Grain):
-        share = noise.power(y).div_(max(map(max, noise.spectrum)))
-        wanted = (1 - share).mul_(_LEAST_SHARE**2)
-        gain = share.add_(wanted).rsqrt_().mul_(_TOLD_SHARE)
-        wanted = wanted.sqrt_().mul_(gain).mul_(sigma / _TOLD_SHARE)
+    def __call__(self, run: Run, x: Tensor) -> Tensor:
+        y, noise = run.problem.y, run.problem.noise.as_gaussian()
+        assert noise is not None
+        power = noise.power(y).div_(noise.peak_power())
+        added = (1 - power).mul_(self.floor**2)
+        whitening = power.add_(added).rsqrt_().mul_(self.whitened)
+        added = added.sqrt_().mul_(whitening).mul_(self.sigma / self.whitened)
         # The image's mean stays, so that it is still of the brightness that the prior knows.
-        gain[:, 0, 0] = 1
-        y = idct(dct(y).mul_(gain))
-    for index in range(passes):
-        if isinstance(noise, Grain):
-            # The second of a pair takes back most of what the first one's noise left.
-            fill = fill.neg_() if fill is not None and index % 2 else idct(draw(y).mul_(wanted))
-        total += _turned(denoiser, y if fill is None else y + fill, sigma, index)
-        on_progress((index + 1) / passes)
-    del y, fill
-    total /= passes
-    return idct(dct(total).div_(gain)) if isinstance(noise, Grain) else total
+        whitening[:, 0, 0] = 1
+        x = self._ensemble(run, idct(dct(to_model_range(y)).mul_(whitening)), added)
+        return to_unit_range(idct(dct(x).div_(whitening)))
 
 
-def _turned(denoiser: Denoiser, noisy: Tensor, sigma: float, index: int) -> Tensor:
+@dataclass(frozen=True)
+class DenoiseMeasurement(Nested):
+    """Denoise y, and give the stages that follow the result as their measurement, with white noise of `noise_left`."""
+
+    name: ClassVar[str] = "denoise_measurement"
+    noise_left: float
+
+    def __call__(self, run: Run, x: Tensor) -> Tensor:
+        problem = run.problem
+        y = self.execute(run, problem.as_denoising(torch.where(problem.observed, problem.y, problem.mean(problem.y))))
+        run.problem = replace(problem, y=y, noise=Gaussian(sigma=self.noise_left))
+        return y
+
+
+@dataclass(frozen=True)
+class Unclip(Stage):
+    """Undo the shift towards grey that comes of noise being cut off at black and white."""
+
+    name: ClassVar[str] = "unclip"
+    noise: float
+
+    def __call__(self, run: Run, x: Tensor) -> Tensor:
+        return unclipped(x, self.noise)
+
+
+def _flipped_and_shifted(denoiser: Denoiser, noisy: Tensor, sigma: float, index: int) -> Tensor:
     flips, shift = [axis for axis, bit in ((2, 2), (3, 4)) if index & bit], index % min(4, *noisy.shape[2:])
     noisy = noisy.flip(flips) if flips else noisy
     noisy = noisy.mT if index % 2 else noisy
@@ -73,7 +101,7 @@ def _turned(denoiser: Denoiser, noisy: Tensor, sigma: float, index: int) -> Tens
 
 
 def unclipped(mean: Tensor, sigma: float) -> Tensor:
-    """On [0, 1]. A file cuts its noise off at black and white, which moves a denoised image towards grey."""
+    """The x on [0, 1] for which `mean` is E[clip(x + noise)], by interpolation in a table."""
     x = torch.linspace(0, 1, 257, dtype=torch.float64)
 
     def above(edge: float) -> Tensor:
@@ -82,7 +110,8 @@ def unclipped(mean: Tensor, sigma: float) -> Tensor:
         return sigma * (t * torch.special.ndtr(t) + (-t.square() / 2).exp() / math.sqrt(2 * math.pi))
 
     moved = (above(0) - above(1)).to(mean)
-    result = torch.empty_like(mean)
+    # Contiguous, or flattening a channels-last batch would give a copy to write into.
+    result = mean.new_empty(mean.shape)
     for plane, into in zip(mean.flatten(0, -3), result.flatten(0, -3), strict=True):
         upper = torch.searchsorted(moved, plane.contiguous(), out_int32=True).clamp_(1, 256)
         low, high = moved[upper - 1], moved[upper]

@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
-from pipeline.evaluation.findings import OTHER_SIZE, POOR_FIT
 from pipeline.inverse.problem import Problem
 from pipeline.networks.prior import PriorConfig
 
+OTHER_SIZE, POOR_FIT = "other_size_than_prior", "poor_fit"
 MOST_RESIDUAL = 1.5
 _UNSEEN_MISFIT = 1.5 / 255
 """An RMS misfit below this is rounding, however little noise was declared."""

@@ -5,18 +5,18 @@ from skimage.restoration import inpaint_biharmonic
 
 import pipeline
 from pipeline.inference.engine.worker import WorkerContext
-from pipeline.inference.tasks import stages
 from pipeline.inference.tasks.restore_image import ImageRestorer
 from pipeline.inverse.noise import Gaussian
 from pipeline.inverse.operators import Operator
 from pipeline.inverse.solvers import Auto
+from pipeline.inverse.solvers.auto import constants
 from tests.support import photograph, psnr, with_noise
 
 CLEAN = photograph(96, 160)
 
 
-def mended(levels, observed=None, strength=1):
-    context = WorkerContext(pipeline.load_prior("builtin:photo"), torch.device("cpu"), lambda share: None)
+def restored(levels, observed=None, strength=1):
+    context = WorkerContext(pipeline.load_prior("builtin:photo"), torch.device("cpu"), lambda fraction: None)
     restorer = ImageRestorer(Auto(), None, None, {}, strength, 1, None, 0)
     return 255 * restorer("a", (levels / np.float32(255)).transpose(2, 0, 1), observed, context).pixels.transpose(
         1, 2, 0
@@ -25,12 +25,12 @@ def mended(levels, observed=None, strength=1):
 
 def test_more_strength_removes_more_and_none_leaves_the_picture():
     noisy = with_noise(CLEAN, 15)
-    changes = [np.abs(mended(noisy, strength=strength) - noisy).mean() for strength in (0, 0.5, 1, 2)]
+    changes = [np.abs(restored(noisy, strength=strength) - noisy).mean() for strength in (0, 0.5, 1, 2)]
     assert changes[0] < 1e-4 < changes[1] < changes[2] < changes[3]
 
 
 def test_draws_stay_near_a_picture_with_little_noise_and_equal_one_with_none():
-    context = WorkerContext(pipeline.load_prior("builtin:photo"), torch.device("cpu"), lambda share: None)
+    context = WorkerContext(pipeline.load_prior("builtin:photo"), torch.device("cpu"), lambda fraction: None)
     clean = (CLEAN[:32, :32] / np.float32(255)).transpose(2, 0, 1)
     none, little = (
         ImageRestorer(Auto(), None, Gaussian(sigma=sigma), {}, 1, 2, None, 0)("a", clean, None, context)
@@ -41,19 +41,19 @@ def test_draws_stay_near_a_picture_with_little_noise_and_equal_one_with_none():
     assert psnr(255 * little.pixels, 255 * clean) > 40
 
 
-def test_a_scratch_is_mended_as_well_window_by_window(monkeypatch):
+def test_a_scratch_is_filled_as_well_window_by_window(monkeypatch):
     observed = np.ones(CLEAN.shape[:2], bool)
     observed[40:43] = observed[:, 62:66] = False
     damaged = CLEAN * observed[..., None]
-    whole = mended(damaged, observed)
-    monkeypatch.setattr(stages, "WINDOW", 64)
-    assert psnr(mended(damaged, observed), CLEAN) > psnr(whole, CLEAN) - 0.5 > psnr(damaged, CLEAN) + 10
+    whole = restored(damaged, observed)
+    monkeypatch.setattr(constants, "WINDOW", 64)
+    assert psnr(restored(damaged, observed), CLEAN) > psnr(whole, CLEAN) - 0.5 > psnr(damaged, CLEAN) + 10
 
 
 def test_an_image_that_is_mostly_holes_comes_out_better_than_by_biharmonic_inpainting():
     observed = np.random.default_rng(0).random(CLEAN.shape[:2]) > 0.7
     classic = 255 * inpaint_biharmonic(CLEAN, ~observed, channel_axis=2)
-    assert psnr(mended(CLEAN * observed[..., None], observed), CLEAN) > psnr(classic, CLEAN) + 0.5
+    assert psnr(restored(CLEAN * observed[..., None], observed), CLEAN) > psnr(classic, CLEAN) + 0.5
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def test_an_image_that_is_mostly_holes_comes_out_better_than_by_biharmonic_inpai
 def test_a_chain_keeps_its_order_and_a_mask_that_it_does_not_name_comes_last(given, used):
     members = [{"kind": kind, **({"sigma": 1} if kind == "blur" else {})} for kind in given.split()]
     chain = Operator.parse({"kind": "chain", "operators": members})
-    context = WorkerContext(pipeline.load_prior("builtin:photo"), torch.device("cpu"), lambda share: None)
+    context = WorkerContext(pipeline.load_prior("builtin:photo"), torch.device("cpu"), lambda fraction: None)
     restore = ImageRestorer(Auto(steps=1), chain, Gaussian(sigma=0.05), {}, 1, 1, None, 0)
     details = restore("a", np.full((3, 8, 8), 0.5, np.float32), np.eye(8) == 0, context).details
     assert [each["kind"] for each in details["operator"]["operators"]] == used.split()

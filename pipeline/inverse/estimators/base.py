@@ -1,0 +1,30 @@
+"""The contract of an estimator."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from pipeline.inverse.noise import Noise
+from pipeline.inverse.operators.base import Operator, Tensors
+
+
+@dataclass(frozen=True)
+class Damage:
+    """What is known of one picture's damage: what the user stated, and what estimators have added so far."""
+
+    operator: Operator
+    tensors: Tensors
+    """The operator's own, such as `mask` and `kernel`, for one row and on the CPU."""
+    noise: Noise | None
+
+
+class Estimate(NamedTuple):
+    damage: Damage
+    confidence: float
+    """From 0 to 1: how sure the estimator is that what it found is damage, and not part of the picture."""
+
+
+Estimator = Callable[[Tensor, Damage], Estimate | None]
+"""It takes a picture (C, H, W) on [0, 1] and the CPU. It returns None where its kind of damage is already stated."""

@@ -1,0 +1,190 @@
+"""The one place where `auto` chooses its method: a pure function from facts about a row to a list of stages."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+
+from pipeline.inverse.noise import Gaussian, Noise
+from pipeline.inverse.plan import Details, Plan, PriorFacts, Stage
+from pipeline.inverse.problem import Linearity, Problem
+from pipeline.inverse.solvers.auto import constants
+from pipeline.inverse.solvers.auto.admm import PnpAdmm
+from pipeline.inverse.solvers.auto.anneal import Anneal
+from pipeline.inverse.solvers.auto.denoising import Denoise, DenoiseGrain, DenoiseMeasurement, Unclip
+from pipeline.inverse.solvers.auto.holes import ByWindow, RestoreObserved
+from pipeline.inverse.solvers.auto.jacobian import JacobianMean, PosteriorDraw
+from pipeline.inverse.solvers.auto.raar import Raar
+from pipeline.inverse.solvers.auto.sharpening import AddDetail
+from pipeline.inverse.solvers.auto.start import FlatStart, Linearise, WienerStart
+
+Stages = tuple[Stage, ...]
+
+_METHODS = {"linear": "spectral", "constant_jacobian": "spectral_linearised", "nonlinear": "spectral_descent"}
+
+
+@dataclass(frozen=True)
+class RowFacts:
+    """What a plan may depend on in a row."""
+
+    y_shape: tuple[int, ...]
+    x_shape: tuple[int, ...]
+    noise: Noise
+    linearity: Linearity
+    copies_pixels: bool
+    fourier_modulus: bool
+    missing: float
+    """The fraction of y that is not observed. It is left at 0 where no plan depends on it."""
+    clipped: bool
+    """Whether y was cut off at black and white, as a file's is: it reaches 0 or 1, and passes neither."""
+
+    def generality(self) -> tuple[int, float, bool]:
+        """The plan of the row for which this is highest suits the others of its batch too."""
+        return list(_METHODS).index(self.linearity), self.missing, not self.clipped
+
+
+def row_facts(problem: Problem, draws: bool) -> list[RowFacts]:
+    """Look at each row's values where its plan may depend on them. On a GPU, that waits for the device."""
+    y, operator = problem.y, problem.operator
+    missing, clipped = [0.0] * len(y), [False] * len(y)
+    if (gaussian := problem.noise.as_gaussian()) and not (draws and gaussian.sigma):
+        if (observed := operator.observed(y, problem.tensors)) is not None:
+            observed = observed[(None,) * (y.ndim - observed.ndim)]
+            missing = (observed == 0).reshape(len(observed), -1).float().mean(dim=1).expand(len(y)).tolist()
+            y = torch.where(problem.observed, y, 0.5)
+        low, high = y.reshape(len(y), -1).aminmax(dim=1)
+        clipped = ((low >= 0) & (high <= 1) & ((low == 0) | (high == 1))).tolist()
+    shapes, declared = (tuple(y.shape[1:]), tuple(problem.x_shape)), (operator.copies_pixels(), operator.is_modulus())
+    return [
+        RowFacts(*shapes, problem.noise, linearity, *declared, fraction, cut)
+        for linearity, fraction, cut in zip(problem.linearity, missing, clipped, strict=True)
+    ]
+
+
+@dataclass(frozen=True)
+class Planner:
+    """The solver's settings and the prior. Each method below gives the stages for one kind of row."""
+
+    prior: PriorFacts
+    steps: int
+    sharpen: bool | None
+    passes: int | None
+
+    def plan(self, row: RowFacts, draws: bool, settings: Details) -> Plan:
+        gaussian = row.noise.as_gaussian()
+        noise_alone = gaussian and row.copies_pixels and not row.missing
+        stages: Stages
+        if gaussian and noise_alone and gaussian.sigma == 0:
+            method, stages = "unchanged", ()
+        elif draws:
+            method, stages = _METHODS[row.linearity], self._draw(row)
+        elif gaussian and noise_alone and self._can_denoise(row):
+            method, stages = "denoiser", self._denoise(row, gaussian)
+        elif gaussian and row.copies_pixels and row.missing:
+            method, stages = self._fill_holes(row, gaussian)
+        elif gaussian and self._denoises_first(row, gaussian):
+            left = Gaussian(sigma=constants.GRAIN_LEFT * gaussian.sigma)
+            method, rest = self._invert(replace(row, noise=left), self.steps)
+            stages = (DenoiseMeasurement(self._denoise(row, gaussian), left.sigma), *rest)
+        else:
+            method, stages = self._invert(row, self.steps)
+        used: Details = {"method": method, "passes": self._passes(gaussian), "sharpen": False}
+        if method in ("unchanged", "denoiser"):
+            return Plan(stages, settings | used | {"steps": 1})
+        used["sharpen"] = self._sharpens(row) and not draws
+        return Plan(stages, settings | used | {"spectrum": "measured" if self.prior.spectrum else "power_law"})
+
+    def _sharpens(self, row: RowFacts) -> bool:
+        large = self.prior.parameters >= constants.SHARPENING_PARAMETERS
+        return (large if self.sharpen is None else self.sharpen) and row.linearity != "nonlinear"
+
+    def _passes(self, noise: Gaussian | None) -> int:
+        """The size of the self-ensemble. Whitening adds noise to grain, which takes an antithetic pair to cancel."""
+        return self.passes or (2 if self.prior.patches or (noise and not noise.is_white) else 1)
+
+    def _can_denoise(self, row: RowFacts) -> bool:
+        """Whether the denoiser can take y itself: a picture of the prior's channels, with noise in its range."""
+        noise = row.noise.as_gaussian()
+        picture = len(row.y_shape) == 3 and row.y_shape[0] == row.x_shape[0]
+        picture = picture and not row.fourier_modulus and math.prod(row.y_shape) <= math.prod(row.x_shape)
+        return bool(noise and picture and _denoiser_sigma(noise) <= self.prior.sde.sigma_span[1])
+
+    def _denoise(self, row: RowFacts, noise: Gaussian) -> Stages:
+        sigma = _denoiser_sigma(noise)
+        if not noise.is_white:
+            # Grain is not unclipped, since JPEG has smeared what was cut off of it.
+            return (DenoiseGrain(self._passes(noise), sigma, constants.GRAIN_FLOOR, constants.WHITENED_GRAIN),)
+        return Denoise(self._passes(noise), sigma), *([Unclip(noise.sigma)] if row.clipped else [])
+
+    def _denoises_first(self, row: RowFacts, noise: Gaussian) -> bool:
+        """Only denoising uses the spectrum of grain, so grain is removed before any other damage."""
+        visible = not noise.is_white and noise.sigma > constants.NEARLY_EXACT_NOISE
+        return visible and row.missing <= constants.FEW_MISSING and self._can_denoise(row)
+
+    def _fill_holes(self, row: RowFacts, noise: Gaussian) -> tuple[str, Stages]:
+        """The denoiser restores the observed pixels better than annealing does. Sharpening ends with such a pass."""
+        few = row.missing <= constants.FEW_MISSING and not (self._sharpens(row) and noise.is_white)
+        denoises = few and noise.sigma > 0 and self._can_denoise(row)
+        restores_observed = denoises or (noise.sigma == 0 and row.y_shape == row.x_shape)
+        method, stages = self._invert(row, math.ceil(self.steps / 2) if few else self.steps)
+        if max(row.x_shape[1:]) > constants.WINDOW:
+            stages = (ByWindow(stages, constants.WINDOW, constants.WINDOW_MARGIN, restores_observed),)
+        if restores_observed:
+            stages += (RestoreObserved(self._denoise(row, noise) if denoises else (), row.clipped),)
+        return method, stages
+
+    def _invert(self, row: RowFacts, steps: int) -> tuple[str, Stages]:
+        """Any operator: a first estimate, and then steps that alternate between the prior and y."""
+        start, noise = self._start(row, draws=False), row.noise.as_gaussian()
+        if self._sharpens(row):
+            return _METHODS[row.linearity], (*start, *self._sharpened(row, steps))
+        exact = noise and noise.sigma <= constants.NEARLY_EXACT_NOISE and row.linearity == "linear"
+        if self.prior.patches and exact and (row.missing or math.prod(row.y_shape) < math.prod(row.x_shape)):
+            steps *= constants.ADMM_HOLES_STEPS_FACTOR if row.missing else 1
+            settings = constants.ADMM_ADDED_NOISE, constants.ADMM_AVERAGED, constants.ADMM_TOLERANCE
+            return "spectral_admm", (*start, PnpAdmm(steps, *constants.ADMM_SIGMAS, *settings))
+        return _METHODS[row.linearity], (*start, Anneal(steps, *constants.SIGMAS, row.linearity == "nonlinear"))
+
+    def _start(self, row: RowFacts, draws: bool) -> Stages:
+        wiener = WienerStart(constants.MAX_START_POWER, row.linearity == "nonlinear", draws)
+        if row.linearity == "linear":
+            return (wiener,)
+        if row.linearity == "constant_jacobian":
+            return Linearise(constants.MAX_START_POWER), wiener
+        if row.fourier_modulus:
+            counts = constants.RAAR_STARTS, constants.RAAR_REFLECTIONS, constants.RAAR_PROJECTIONS
+            return Raar(*counts, constants.RAAR_RELAXATION), wiener
+        return FlatStart(constants.DARK_START), wiener
+
+    def _sharpened(self, row: RowFacts, steps: int) -> Stages:
+        later = min(constants.DETAIL_STEPS, steps * constants.DETAIL_STEPS // 10)
+        # Shot noise is judged at mid-grey. An operator that is not linear may add errors of its own.
+        variance = row.noise.variance(torch.tensor(0.5, dtype=torch.float64)).item()
+        faint = row.linearity == "linear" and variance <= constants.FAINT_NOISE**2
+        sigmas = constants.FAINT_MEAN_SIGMAS if faint else constants.MEAN_SIGMAS
+        mean = JacobianMean(steps - later, *sigmas, constants.MAX_JACOBIAN_STEP)
+        if not later:
+            return (mean,)
+        if faint:
+            return mean, Anneal(later, *constants.FAINT_SIGMAS, last_noise=constants.FAINT_LAST_NOISE)
+        (first, last), own = constants.DETAIL_SIGMAS, self._sigma_of_y(row)
+        settings = constants.DETAIL_EXCESS_NOISE, constants.DETAIL_HELD_SIGMA, constants.DETAIL_COARSE_SIGMA
+        sigmas = (max(first, 2 * own), own) if own else (first, last)
+        return mean, AddDetail(later, *sigmas, constants.DETAIL_STEPS - later, *settings, ends_on_y=bool(own))
+
+    def _sigma_of_y(self, row: RowFacts) -> float | None:
+        """The sigma of y's noise, if y is a part of a noisy image that the last step of sharpening can denoise."""
+        noise, (lowest, highest) = row.noise.as_gaussian(), self.prior.sde.sigma_span
+        if not (noise and noise.is_white and row.copies_pixels and row.y_shape == row.x_shape):
+            return None
+        return own if lowest <= (own := _denoiser_sigma(noise)) <= min(highest / 2, constants.MEAN_SIGMAS[0]) else None
+
+    def _draw(self, row: RowFacts) -> Stages:
+        steps, nonlinear = constants.DRAW_STEPS_FACTOR * self.steps, row.linearity == "nonlinear"
+        draw = PosteriorDraw(steps, *constants.DRAW_SIGMAS, nonlinear, constants.MAX_JACOBIAN_STEP)
+        return *self._start(row, draws=True), draw
+
+
+def _denoiser_sigma(noise: Gaussian) -> float:
+    """The sigma of the noise on [-1, 1], after any whitening."""
+    return 2 * noise.sigma * (1 if noise.is_white else math.sqrt(noise.peak_power()) * constants.WHITENED_GRAIN)
