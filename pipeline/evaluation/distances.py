@@ -52,7 +52,7 @@ def kernel_distance(one: np.ndarray, other: np.ndarray) -> Estimate:
     ones, others = _groups(one, other)
 
     def sums(rows: list[np.ndarray], columns: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-        """Of the kernel, and of the pairs, for each two groups. No row is paired with itself."""
+        """For each two groups, the kernel's sum and the number of pairs of rows. No row is paired with itself."""
         totals, pairs = np.zeros((2, len(rows), len(rows)))
         for down, across in np.ndindex(totals.shape):
             kernel = (rows[down] @ columns[across].T / one.shape[1] + 1) ** 3

@@ -20,13 +20,13 @@ _PATTERN_SIDE = 251
 def match_channels(
     denoiser: Denoiser, card: PriorConfig, problem: Problem
 ) -> tuple[Denoiser, Problem, Spectrum | None]:
-    """A denoiser and a problem of as many channels, and the spectrum of its images."""
+    """Adapt the denoiser or the problem so that their channels match. Return both, and the spectrum."""
     (channels, *size), spectrum = problem.x_shape, card.data.spectrum
     if channels == card.channels:
         return denoiser, problem, spectrum
     # Many patches of a colour photograph are grey. A whole one never is.
     if (channels, card.channels) == (1, 3) and card.patches:
-        return _GreyAsColour(denoiser), problem, spectrum and (tuple(power / 3 for power in spectrum[0]),)
+        return GreyAsColour(denoiser), problem, spectrum and (tuple(power / 3 for power in spectrum[0]),)
     if (channels, card.channels) == (1, 3):
         colour = _GreyOfColour(problem.y, problem.operator, problem.noise, problem.tensors, (3, *size))
         return denoiser, colour, spectrum
@@ -39,8 +39,8 @@ def match_channels(
 
 
 @dataclass(frozen=True)
-class _GreyAsColour:
-    """A colour denoiser as one for grey. Noise in the colours makes up what it expects: the same in each direction."""
+class GreyAsColour:
+    """Denoises grey images with a colour denoiser, and adds noise in the colours to make its input isotropic."""
 
     colour: Denoiser
 
@@ -71,7 +71,7 @@ class _GreyOfColour(Problem):
 
 @dataclass(frozen=True)
 class _ChannelByChannel:
-    """A grey denoiser as one for colour."""
+    """Denoises each channel of a colour image with a grey denoiser."""
 
     grey: Denoiser
 

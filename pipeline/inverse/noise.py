@@ -34,6 +34,10 @@ class Gaussian(Settings):
         """(C, H, W): the variance of each DCT coefficient of such images, over sigma². It says how to whiten."""
         return like.new_ones(like.shape[1:])
 
+    def describes(self, channels: int) -> bool:
+        """Whether `power` is known for images of so many channels."""
+        return True
+
     def peak_power(self) -> float:
         """The largest value that `power` can have."""
         return 1.0
@@ -54,7 +58,7 @@ class Gaussian(Settings):
 
 
 class Grain(Gaussian):
-    """Gaussian noise whose neighbouring pixels agree. `auto` uses its spectrum, and other solvers take it as white."""
+    """Spatially correlated Gaussian noise, such as film grain. Solvers other than `auto` take it as white."""
 
     kind: Literal["grain"] = "grain"  # type: ignore[assignment]
     spectrum: tuple[Annotated[tuple[NonNegativeFloat, ...], Field(min_length=BANDS, max_length=BANDS)], ...] = Field(
@@ -73,7 +77,7 @@ class Grain(Gaussian):
 
     def power(self, like: Tensor) -> Tensor:
         channels, height, width = like.shape[-3:] if like.ndim == 4 else (0, 0, 0)
-        if channels != len(self.spectrum):
+        if not self.describes(channels):
             raise BadRow(f"noise.spectrum is for {len(self.spectrum)} channels, but y_shape is {list(like.shape[1:])}.")
         down, across = (torch.arange(side).to(like) * (8 / side) for side in (height, width))
         band = down[:, None].hypot(across).sub_(1).clamp_(0, BANDS - 1)
@@ -81,6 +85,9 @@ class Grain(Gaussian):
         for index, values in enumerate(like.new_tensor(self.spectrum).T):
             power.addcmul_(values[:, None, None], (band - index).abs_().neg_().add_(1).clamp_min_(0))
         return power
+
+    def describes(self, channels: int) -> bool:
+        return channels == len(self.spectrum)
 
     def peak_power(self) -> float:
         return max(map(max, self.spectrum))

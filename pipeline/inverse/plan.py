@@ -33,14 +33,14 @@ class PriorFacts:
 
 
 @dataclass
-class Run:
+class StageContext:
     """What the stages of one execution share. A stage may replace `problem` for those that follow it."""
 
     problem: Problem
     denoiser: Denoiser
     prior: PriorFacts
     new_noise: Callable[[str], NoiseSource]
-    """Starts the rows' stream of noise for a purpose."""
+    """Creates the rows' seeded source of noise for a named use: `restore` or `holes`."""
     on_step: Callable[[float], None] = lambda done: None
     """A stage reports how many of its steps are done."""
 
@@ -61,7 +61,7 @@ class Stage(ABC):
     name: ClassVar[str]
 
     @abstractmethod
-    def __call__(self, run: Run, x: Tensor) -> Tensor:
+    def __call__(self, context: StageContext, x: Tensor) -> Tensor:
         """The next estimate of the images, from the last one. Both are on [0, 1], and the first stage is given y."""
 
     def cost(self) -> int:
@@ -87,8 +87,8 @@ class Annealed(Stage):
     def cost(self) -> int:
         return self.steps
 
-    def sigmas(self, run: Run) -> list[float]:
-        return run.prior.sde.power_levels(self.steps, self.last_sigma, self.first_sigma)
+    def sigmas(self, context: StageContext) -> list[float]:
+        return context.prior.sde.power_levels(self.steps, self.last_sigma, self.first_sigma)
 
 
 @dataclass(frozen=True)
@@ -100,10 +100,10 @@ class Nested(Stage):
     def cost(self) -> int:
         return sum(stage.cost() for stage in self.stages)
 
-    def execute(self, run: Run, problem: Problem, index: int = 0, count: int = 1) -> Tensor:
+    def execute(self, context: StageContext, problem: Problem, index: int = 0, count: int = 1) -> Tensor:
         """Execute the stages with their noise started afresh, as one of `count` equal parts of this stage's work."""
-        own = replace(run, problem=problem)
-        return execute(self.stages, own, lambda fraction: run.on_step(self.cost() * (index + fraction) / count))
+        own = replace(context, problem=problem)
+        return execute(self.stages, own, lambda fraction: context.on_step(self.cost() * (index + fraction) / count))
 
 
 @dataclass(frozen=True)
@@ -117,11 +117,11 @@ class Plan:
         return self.settings | {"plan": {"version": PLAN_VERSION, "stages": [each.record() for each in self.stages]}}
 
 
-def execute(stages: Sequence[Stage], run: Run, on_progress: OnProgress) -> Tensor:
+def execute(stages: Sequence[Stage], context: StageContext, on_progress: OnProgress) -> Tensor:
     """The images on [0, 1] after every stage in turn. With no stages, they are y itself."""
-    x, before, total = run.problem.y, 0, max(1, sum(stage.cost() for stage in stages))
-    run.on_step = lambda done: on_progress((before + done) / total)
+    x, before, total = context.problem.y, 0, max(1, sum(stage.cost() for stage in stages))
+    context.on_step = lambda done: on_progress((before + done) / total)
     for stage in stages:
-        x = stage(run, x)
+        x = stage(context, x)
         before += stage.cost()
     return x

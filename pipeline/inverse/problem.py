@@ -34,7 +34,7 @@ def like_rows(numbers: Tensor, other: Tensor) -> Tensor:
 
 
 def row_norm(values: Tensor) -> Tensor:
-    """Never 0, so that it may divide, and its gradient is finite at an exact fit."""
+    """Each row's L2 norm, kept above 0 so that division and gradients stay finite."""
     return row_sum(values.square()).clamp_min(1e-30).sqrt()
 
 
@@ -125,7 +125,7 @@ class Problem:
 
     @cached_property
     def linearity(self) -> list[Linearity]:
-        """For each row. An operator that is not declared linear is tried on random images, while the host waits."""
+        """Each row's linearity. An operator not declared linear is tested on random images, which waits for a GPU."""
         declared = self.operator.linear()
         if declared:
             return ["linear"] * len(self.y)

@@ -12,7 +12,7 @@ from pipeline.diffusion.denoiser import per_row
 from pipeline.diffusion.randomness import NoiseSource, RowNoise, row_generator
 from pipeline.diffusion.samplers.base import OnProgress
 from pipeline.inverse.channels import match_channels
-from pipeline.inverse.plan import Details, Plan, PriorFacts, Run, execute
+from pipeline.inverse.plan import Details, Plan, PriorFacts, StageContext, execute
 from pipeline.inverse.problem import Problem
 from pipeline.inverse.solvers import Solver
 from pipeline.inverse.symmetry import Symmetries
@@ -60,8 +60,10 @@ def solve(
         own, own_matched = (each if len(groups) == 1 else each.rows(rows) for each in (problem, matched))
 
         def one_run(draw: int) -> Tensor:
-            run = Run(own_matched, denoiser, facts, partial(_new_noise, seed, [ids[row] for row in rows], draw))
-            x = execute(plan.stages, run, part_of(on_progress, draw, samples * runs))
+            context = StageContext(
+                own_matched, denoiser, facts, partial(_new_noise, seed, [ids[row] for row in rows], draw)
+            )
+            x = execute(plan.stages, context, part_of(on_progress, draw, samples * runs))
             return x if matched is problem else x.mean(dim=1, keepdim=True)
 
         def best_run(sample: int) -> Tensor:

@@ -54,7 +54,7 @@ def power_like(spectrum: Spectrum, images: Tensor) -> Tensor:
 
 
 def bounded(power: Tensor, most: float) -> Tensor:
-    """The colour components keep their proportions. Cut off at one height, they would explain brightness as a tint."""
+    """Cap the power at `most`, and scale all colour components alike, which avoids a colour cast."""
     return power * (most / power.amax(dim=0)).clamp_max(1)
 
 

@@ -67,7 +67,7 @@ class Tiled:
 
 
 class _ByTiles(torch.autograd.Function):
-    """The way back runs each tile again, since keeping their activations would take what tiling saves."""
+    """The backward pass recomputes each tile, since storing activations would undo the saving in memory."""
 
     @staticmethod
     def forward(

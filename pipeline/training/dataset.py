@@ -105,7 +105,7 @@ class TrainDataset:
         for rows, chunk, entries in zip(wanted.values(), chunks, read_chunks(self.index.root, chunks), strict=True):
             for entry in entries:
                 if places := rows.pop(entry.row, None):
-                    # It might be a held-out image now, or one of another class.
+                    # A changed file could now be a held-out image, or belong to another class.
                     if entry.checksum != self.index.checksum[images[places[0]]]:
                         raise Stopped(f"{entry.id} changed during training. Run the job again.")
                     cut[places] = self._cut(entry.content, corners[places])

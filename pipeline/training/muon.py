@@ -10,7 +10,7 @@ from torch import Tensor, nn
 MOMENTUM = 0.9
 WEIGHT_DECAY = 0.1
 _RMS = 0.2
-"""Of an update, at a rate of 1. It is about Adam's, so that one rate suits both."""
+"""The RMS of an update at a learning rate of 1. It is about Adam's, so that one rate suits both."""
 _LEAST_SIDE = 16
 _ITERATIONS, _QUINTIC = 5, (3.4445, -4.7750, 2.0315)
 

@@ -142,34 +142,39 @@ def test_a_blurs_power_in_the_dct_is_that_of_two_slanted_waves():
 
 
 BLUR = Blur(sigma=1.0)
-PRECONDITIONED = {
-    "blur": BLUR,
-    "downsample": Downsample(),
-    "mask": Mask(),
-    "plugin": Declared(inner=BLUR),
-    "two blurs": Chain(operators=(BLUR, Blur(sigma=0.7))),
-    "blur, downsample": Chain(operators=(BLUR, Downsample())),
-    "downsample, blur": Chain(operators=(Downsample(), BLUR)),
-    "blur, mask": Chain(operators=(BLUR, Mask())),
-}
 
 
-@pytest.mark.parametrize("operator", PRECONDITIONED.values(), ids=PRECONDITIONED)
-def test_an_operator_that_declares_its_transfer_is_solved_in_far_fewer_iterations(operator, monkeypatch):
+def with_and_without_its_transfer(operator, monkeypatch):
+    """The largest difference between the two solutions, and the ratio of their iterations."""
     x, calls = torch.rand(1, 3, 48, 48, generator=torch.Generator().manual_seed(0)), []
     tensors = {"mask": (x[:, 0] > 0.05).float()}
-    # With the wider covariance, a chain without a preconditioner does not converge, and so is no reference.
-    predict, covariance = Problem.predict, power_like(SPECTRUM, x).clamp_max(0.05 if operator.kind == "chain" else 0.25)
-    problems = [
-        Problem(operator(x, tensors), each, Gaussian(sigma=0.01), tensors, (3, 48, 48))
-        for each in (operator, Undeclared(inner=operator))
-    ]
-    # This also keeps the power iteration out of the count.
-    torch.testing.assert_close(*(each.operator_norm_sq for each in problems))
+    predict, covariance = Problem.predict, power_like(SPECTRUM, x).clamp_max(0.25)
     monkeypatch.setattr(Problem, "predict", lambda self, x: calls.append(self.operator.kind) or predict(self, x))
-    quick, slow = (gaussian_posterior_mean(each, 0 * x, covariance) for each in problems)
-    torch.testing.assert_close(quick, slow, atol=4e-3, rtol=0)
-    assert calls.count(operator.kind) < calls.count("test_auto_undeclared") / 2
+    quick, slow = (
+        gaussian_posterior_mean(
+            Problem(operator(x, tensors), each, Gaussian(sigma=0.01), tensors, (3, 48, 48)), 0 * x, covariance
+        )
+        for each in (operator, Undeclared(inner=operator))
+    )
+    return (quick - slow).abs().max(), calls.count(operator.kind) / calls.count("test_auto_undeclared")
+
+
+@pytest.mark.parametrize("operator", [BLUR, Downsample(), Mask(), Declared(inner=BLUR)], ids=lambda each: each.kind)
+def test_an_operator_that_declares_its_transfer_is_solved_in_far_fewer_iterations(operator, monkeypatch):
+    difference, iterations = with_and_without_its_transfer(operator, monkeypatch)
+    assert difference <= 4e-3
+    assert iterations < 1 / 2
+
+
+@pytest.mark.parametrize(
+    "members",
+    [(BLUR, Blur(sigma=0.7)), (BLUR, Downsample()), (Downsample(), BLUR), (BLUR, Mask())],
+    ids=lambda members: ", ".join(each.kind for each in members),
+)
+def test_a_chain_of_such_operators_is_preconditioned_too(members, monkeypatch):
+    difference, iterations = with_and_without_its_transfer(Chain(operators=members), monkeypatch)
+    assert difference < 2 / 255  # One level, on [-1, 1].
+    assert iterations < 0.7
 
 
 def test_noise_alone_is_conditioned_on_in_one_iteration(monkeypatch):

@@ -10,7 +10,7 @@ from torch.nn.functional import adaptive_avg_pool2d
 from pipeline.diffusion.sde import VP
 from pipeline.inverse.noise import Gaussian
 from pipeline.inverse.operators import FourierMagnitude
-from pipeline.inverse.plan import PriorFacts, Run
+from pipeline.inverse.plan import PriorFacts, StageContext
 from pipeline.inverse.solvers import Auto
 from pipeline.inverse.spectrum import power_like
 from tests.diffusion.mixture import seeded
@@ -26,7 +26,7 @@ def raar(problem, noise):
     prior = PriorFacts(VP())
     stage = Auto().plans(problem, prior)[0].stages[0]
     assert stage.name == "raar"
-    return stage(Run(problem, None, prior, lambda purpose: noise), problem.y)
+    return stage(StageContext(problem, None, prior, lambda purpose: noise), problem.y)
 
 
 def errors(x, truth):

@@ -17,7 +17,7 @@ from pipeline.inference.tasks.restore_image import ImageRestorer
 from pipeline.inverse.estimators import ESTIMATORS
 from pipeline.inverse.estimators.base import Estimate
 from pipeline.inverse.noise import Gaussian, Grain, Poisson
-from pipeline.inverse.operators import Blur, Chain, Downsample, Identity, Mask
+from pipeline.inverse.operators import Blur, Chain, Downsample, Greyscale, Identity, Mask
 from pipeline.inverse.plan import PriorFacts
 from pipeline.inverse.problem import Problem
 from pipeline.inverse.solve import solve
@@ -30,6 +30,7 @@ NOISE, EXACT, GRAIN = (
     Gaussian(sigma=0),
     Grain(sigma=0.04, spectrum=[[4, 3, 2, 1, 1, 0, 0, 0]] * 3),
 )
+GREY_GRAIN = Grain(sigma=0.04, spectrum=GRAIN.spectrum[:1])
 CLEAN = photograph(48, 64)
 SCRATCHED = np.abs(np.subtract(*np.indices((48, 64)))) >= 2
 
@@ -62,6 +63,9 @@ def names(stages):
         (problem_of(Mask(), GRAIN), "wiener_start anneal restore_observed(denoise_grain)"),
         (problem_of(Chain(operators=(Mask(), Identity())), EXACT), "wiener_start pnp_admm restore_observed()"),
         (problem_of(Mask(), NOISE, ~SCRATCHED), "wiener_start anneal"),
+        (problem_of(Mask(), Gaussian(sigma=0.004), ~SCRATCHED), "wiener_start pnp_admm restore_observed()"),
+        (problem_of(Greyscale(), GREY_GRAIN), "denoise_measurement(denoise_grain) wiener_start anneal"),
+        (problem_of(Blur(sigma=1), GREY_GRAIN), "wiener_start anneal"),
         (problem_of(Dimmed(), NOISE), "wiener_start anneal"),
         (problem_of(Blur(sigma=1), GRAIN), "denoise_measurement(denoise_grain) wiener_start anneal"),
         (problem_of(Downsample(), GRAIN), "denoise_measurement(denoise_grain) wiener_start pnp_admm"),
@@ -121,9 +125,44 @@ def test_a_window_without_holes_is_denoised_too_where_most_of_the_picture_is_mis
     assert psnr(255 * x[:, :32], clean[:, :32]) > psnr(with_noise(clean, 25), clean) + 2
 
 
+@pytest.mark.parametrize(("sharpen", "noise", "channels"), [(True, NOISE, 3), (False, NOISE, 3), (False, EXACT, 1)])
+def test_a_window_without_holes_costs_nothing(sharpen, noise, channels, monkeypatch):
+    monkeypatch.setattr(constants, "WINDOW", 16)
+    prior, observed, calls = small_prior(), np.arange(48 * 64).reshape(48, 64) > 0, []
+    prior.network.register_forward_hook(lambda *_: calls.append(1))
+    solve(prior, problem_of(Mask(), noise, observed, CLEAN[..., :channels]), Auto(sharpen=sharpen), seed=0, ids="a")
+    assert 5 <= len(calls) <= 8
+
+
+def test_grain_is_removed_from_a_grey_picture_before_it_is_coloured():
+    clean, prior = problem_of(Greyscale(), GREY_GRAIN), pipeline.load_prior("builtin:photo")
+    y = GREY_GRAIN.corrupt(clean.y, np.random.default_rng(0))
+    as_grain, as_white = (
+        clean.misfit(solve(prior, replace(clean, y=y, noise=noise), Auto(), seed=0, ids="a").x).norm()
+        for noise in (GREY_GRAIN, NOISE)
+    )
+    assert as_grain < as_white
+
+
+def test_a_subclass_that_measures_something_else_inherits_no_declaration():
+    like = torch.zeros(1, 3, 4, 4)
+    assert (Mask().copies_pixels(), Mask().pixelwise, Mask().transfer({}, like).item()) == (True, True, 1)
+    assert (Dimmed().copies_pixels(), Dimmed().pixelwise, Dimmed().transfer({}, like)) == (False, False, None)
+
+
+def test_a_subclass_of_auto_has_its_own_method_called_with_the_plan_that_suits_the_prior():
+    class Inverted(Auto):
+        def restore(self, *arguments):
+            return 1 - super().restore(*arguments)
+
+    prior, problem = pipeline.load_prior("builtin:photo"), problem_of(Downsample(), EXACT)
+    plain, inverted = (solve(prior, problem, kind(steps=2), seed=0, ids="a").x for kind in (Auto, Inverted))
+    torch.testing.assert_close(1 - inverted, plain)
+
+
 def test_an_estimator_is_added_by_listing_it_and_what_is_stated_wins(monkeypatch):
     def soft_focus(y, damage):
-        return Estimate(replace(damage, operator=Blur(sigma=2)), 0.5) if damage.operator.kind == "identity" else None
+        return Estimate(replace(damage, operator=Blur(sigma=2)), 0.5) if damage.operator is None else None
 
     monkeypatch.setitem(ESTIMATORS, "blur", soft_focus)
     context, y = WorkerContext(small_prior(), torch.device("cpu"), print), problem_of(Identity(), NOISE).y[0].numpy()

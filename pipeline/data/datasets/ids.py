@@ -45,7 +45,7 @@ def check_ids(root: Location, columns: Mapping[str, str]) -> pa.DataType:
 
 
 def _refuse_repeated(root: Location, columns: Mapping[str, str], suspects: np.ndarray) -> None:
-    """Equal hashes only suggest equal ids. Among so many suspects, some are real."""
+    """Compare the ids behind the first repeated hashes, and refuse the input if two are truly equal."""
     wanted, seen = set(suspects[:1000].tolist()), dict[str, str]()
     for name, _, ids in _read(root, columns):
         for row_id in (each for each in ids if hash(each) in wanted):

@@ -129,7 +129,7 @@ def _match(
     found: dict[str, list[str]],
     faults: dict[str, str],
 ) -> list[str]:
-    """Pair those with equal keys. The masks that are left."""
+    """Pair images and masks whose keys are equal, and return the unmatched masks."""
     groups: dict[str, tuple[list[str], list[str]]] = {}
     for mask in masks:
         groups.setdefault(of_mask(mask), ([], []))[1].append(mask)
@@ -146,7 +146,7 @@ def _match(
 
 
 def _apart(scans: Sequence[ImageFile]) -> list[ImageFile]:
-    """With a fault for each whose restored file would take the place of another, or of a folder."""
+    """Mark as failed each file whose restored copy would take the place of another file, or of a folder."""
     stems = {restored_stem(scan.id) for scan in scans}
     folders = {stem[:end] for stem in stems for end, letter in enumerate(stem) if letter == "/"}
     ids: set[str] = set()

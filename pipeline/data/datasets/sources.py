@@ -140,7 +140,7 @@ def images_among(root: Location, names: Sequence[str]) -> list[str]:
 
 
 def _starts_as_image(file: Location) -> bool:
-    """One that may not be read counts, so that it is reported."""
+    """Whether a file begins as an image does. One that may not be read counts, so that it is reported."""
     try:
         return has_image_signature(file.read(32))
     except PermissionError:

@@ -98,7 +98,7 @@ def reshaped(exif: bytes, transposed: bool, scale: float) -> bytes | None:
 
 
 def moved(exif: bytes, by: int) -> bytes:
-    """With inner directories that are right when it lies this far into a TIFF file."""
+    """The EXIF block with the offsets of its sub-IFDs shifted, so that it can lie this far into a TIFF file."""
     changed, main = bytearray(exif), main_fields(exif)
     inner = [_directory(exif, number(exif, main.get(tag))) for tag in POINTERS]
     inner.append(_directory(exif, number(exif, inner[0].get(IFD.Interop))))
@@ -115,7 +115,7 @@ def of_tiff_page(content: bytes, place: int, tags: Collection[int]) -> bytes | N
     exif = bytearray(content[:2] + struct.pack(order + "HI", 42, 0))
 
     def append(directory: Mapping[int, Field]) -> bytes:
-        """Its place, packed."""
+        """Append an IFD to the block, and return its offset as packed bytes."""
         entries = []
         for tag, field in sorted(directory.items()):
             value = field.value

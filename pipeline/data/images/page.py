@@ -48,7 +48,7 @@ class Page:
         )
 
     def showing(self, pixels: np.ndarray) -> Self:
-        """The same page with other pixels. If they are more, it keeps its size on paper."""
+        """This page with new pixels. Its resolution is scaled, so that its printed size stays the same."""
         (channels, height, width), (_, new_height, new_width) = self.pixels.shape, pixels.shape
         page = replace(self, pixels=pixels)
         if len(pixels) != channels:

@@ -98,7 +98,7 @@ def _metadata(image: Image.Image, content: bytes) -> Metadata:
 
 
 def _stated_dpi(*claims: Any) -> tuple[float, float] | None:
-    """The first, but programs write 72 where they know none."""
+    """The first valid resolution. Any other is preferred to 72 dpi, which is often a placeholder."""
     sound = [(float(each[0]), float(each[1])) for each in claims if each and all(0 < side < 10**6 for side in each)]
     return min(sound, key=lambda each: round(each[0]) == 72, default=None)
 

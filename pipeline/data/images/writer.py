@@ -137,7 +137,7 @@ def _tiff(pages: Iterable[PageWithProvenance], order: Any) -> bytes:
             )
             if file.tell() > _TIFF_BYTES:
                 raise BadRow("its restored pages pass the 4 GB that a TIFF holds. Split it")
-    # tifffile writes no pointer to an EXIF or GPS directory, so each had the number before its own.
+    # tifffile refuses the EXIF and GPS pointer tags, so each was written as its number less one. Correct that.
     file.seek(0)
     with tifffile.TiffFile(file) as written:
         places = [

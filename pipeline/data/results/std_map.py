@@ -10,7 +10,7 @@ from pipeline.data.images.codec import decode, encode_png
 
 
 def spread_map(spread: np.ndarray) -> tuple[np.ndarray, float]:
-    """From each value's standard deviation, (C, H, W): the RMS over channels as a share of its largest, and that."""
+    """The RMS over channels of standard deviations (C, H, W), scaled to [0, 1], and its maximum."""
     pixels = np.sqrt(np.square(spread, dtype=np.float64).mean(axis=0, keepdims=True))
     largest = float(pixels.max())
     return pixels / (largest or 1), largest

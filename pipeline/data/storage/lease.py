@@ -60,7 +60,7 @@ class Lease:
             )
 
     def _others(self) -> tuple[list[Location], list[Location]]:
-        """The live pulses of other jobs, and all their files, claims first."""
+        """Other jobs' unexpired heartbeats, and all their lease files with the claims first."""
         self._write_pulse()
         listed = self._folder.filesystem.get_file_info(FileSelector(self._folder.path))
         times = {each.base_name: each.mtime_ns for each in listed if each.is_file}

@@ -18,7 +18,7 @@ from pipeline.settings import Settings, explain
 MAX_PIXELS = 2**24
 MAX_SIDE = 2**16
 MAX_OVERSHOOT = 20
-"""How many times larger than any image could make it y may be. Intensities on 0 to 255 are far past this."""
+"""The largest ratio of y's RMS to that of a bright image's measurement. Intensities on 0 to 255 are far past this."""
 
 
 class _RowSettings(Settings):
@@ -66,7 +66,7 @@ def build_problem(row: Measurement, operator: Operator | None, noise: Noise | No
         raise BadRow(f"the unknown has the shape {list(x_shape)}. Images are [channels, height, width], in that order.")
     check_unknown(x_shape)
     batched = {name: values[None] for name, values in tensors.items()}
-    # Bright and busy, so that operators which keep the mean and those which drop it both answer.
+    # The trial image has a high mean and variance, so that both low-pass and high-pass operators respond.
     trial = operator(1 + RowNoise(0, [0], "trial")(torch.empty(1, *x_shape)) / 2, batched)
     if trial.squeeze().shape != y.squeeze().shape:
         raise BadRow(

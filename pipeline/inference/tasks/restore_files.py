@@ -49,36 +49,38 @@ class RestoreFilesTask:
     def _restore(self, row: ScanRow, content: bytes, mask: bytes | None, context: WorkerContext) -> Record:
         if row.scan.fault:
             raise BadRow(row.scan.fault)
-        told: list[dict[str, Any]] = []
+        page_details: list[dict[str, Any]] = []
         spreads: list[PageWithProvenance] = []
 
         def restored(page: Page, observed: np.ndarray | None) -> PageWithProvenance:
-            # Each page has noise of its own, and the first that of a file with no other.
-            name = f"{row.id}#{len(told)}" if told else row.id
+            # Each page gets its own random stream. The first uses the file's id, as a file of one page does.
+            name = f"{row.id}#{len(page_details)}" if page_details else row.id
             restored_image = self.restorer(name, page.pixels, observed, context)
-            told.append(restored_image.details | {"residual": restored_image.residual, "pixels": page.pixels[0].size})
+            page_details.append(
+                restored_image.details | {"residual": restored_image.residual, "pixels": page.pixels[0].size}
+            )
             if restored_image.spread is not None:
                 picture, largest = spread_map(restored_image.spread)
                 spreads.append(
                     PageWithProvenance(Page(picture), f"Standard deviation over the draws. White is {largest:.6g}.")
                 )
-                told[-1] |= {"samples": self.restorer.samples, "spread": {"max": largest}}
+                page_details[-1] |= {"samples": self.restorer.samples, "spread": {"max": largest}}
             return PageWithProvenance(page.showing(restored_image.pixels), self._record(restored_image.details))
 
         kind, file = encode_pages((restored(*pair) for pair in with_masks(content, mask)), self.format)
         stem = f"{IMAGES}/{restored_stem(row.id)}"
         path = self._write(stem, kind, file)
         if spreads:
-            told[0]["spread"]["path"] = self._write(stem + SPREAD, *encode_pages(iter(spreads), "png"))
-        details = told[0] | {
-            "pages": len(told),
-            "pixels": sum(each["pixels"] for each in told),
-            "flags": sorted({flag for each in told for flag in each["flags"]}),
+            page_details[0]["spread"]["path"] = self._write(stem + SPREAD, *encode_pages(iter(spreads), "png"))
+        details = page_details[0] | {
+            "pages": len(page_details),
+            "pixels": sum(each["pixels"] for each in page_details),
+            "flags": sorted({flag for each in page_details for flag in each["flags"]}),
             "seed": self.restorer.seed,
             "sha256": hashlib.sha256(file).hexdigest(),
         }
-        image = {"bytes": file if len(file) <= MAX_INLINE_BYTES and len(told) == 1 else None, "path": path}
-        residual = max(each.pop("residual") for each in told)
+        image = {"bytes": file if len(file) <= MAX_INLINE_BYTES and len(page_details) == 1 else None, "path": path}
+        residual = max(each.pop("residual") for each in page_details)
         details.pop("residual")
         return self.results.cells(row, details) | {"status": "ok", "image": image, "residual": residual}
 
@@ -86,8 +88,8 @@ class RestoreFilesTask:
         restorer = self.restorer
         settings = {key: details[key] for key in ("solver", "operator", "noise", "flags")}
         settings |= {"strength": restorer.strength, "samples": restorer.samples, "seed": restorer.seed}
-        told = json.dumps({"model": self.results.model, **settings})
-        return f"Restored by scorepipe {__version__} with a diffusion prior, which can invent detail. {told}"
+        record = json.dumps({"model": self.results.model, **settings})
+        return f"Restored by scorepipe {__version__} with a diffusion prior, which can invent detail. {record}"
 
     def _write(self, stem: str, kind: FileFormat, content: bytes) -> str:
         (self.output / (stem + SUFFIXES[kind])).write(content)
@@ -101,7 +103,7 @@ class RestoreFilesTask:
                 file.discard()
 
     def failed(self, row: ScanRow, cause: str) -> Record:
-        # A name with a fault may be that of another's spread map.
+        # If this name clashes with another file's spread map, that map must not be deleted.
         for kind in ("", SPREAD) if not (row.scan.fault and row.id.endswith(SPREAD)) else ():
             self._discard(f"{IMAGES}/{restored_stem(row.id)}{kind}")
         return self.results.failed(row, f"{row.id}: {cause}")

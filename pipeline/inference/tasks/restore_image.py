@@ -49,10 +49,10 @@ class ImageRestorer:
     ) -> RestoredImage:
         y = torch.from_numpy(pixels)
         damage, confidences = estimate(y, self._stated(observed))
-        noise = damage.noise or Gaussian(sigma=0)
+        operator, noise = _whole_operator(damage), damage.noise or Gaussian(sigma=0)
         batched = {column: values[None].to(context.device) for column, values in damage.tensors.items()}
-        x_shape = damage.operator.unknown_shape(tuple(y.shape))
-        problem = Problem(y[None].to(context.device), damage.operator, noise.times(self.strength), batched, x_shape)
+        x_shape = operator.unknown_shape(tuple(y.shape))
+        problem = Problem(y[None].to(context.device), operator, noise.times(self.strength), batched, x_shape)
         if not self._takes_any_size(problem):
             _check_shape(problem)
         solution = solve(
@@ -69,7 +69,7 @@ class ImageRestorer:
             solution.spread is not None and not solution.spread.isfinite().all()
         ):
             raise BadRow(NOT_FINITE)
-        # As it will be saved. A result may fit only by values that no file can hold.
+        # The residual is that of the clamped image, since a fit may rely on values that no file can hold.
         x = solution.x.clamp(0, 1)
         residual = float(problem.residual(x))
         details = {
@@ -93,18 +93,22 @@ class ImageRestorer:
 
     def _stated(self, observed: np.ndarray | None) -> Damage:
         """The job's operator, noise and kernel, with this file's mask."""
-        own = self.operator.operators if isinstance(self.operator, Chain) else (self.operator,)
-        # Without a mask for this file, nothing of it is missing.
-        left_out = Identity if observed is not None else Identity | Mask
-        steps = [each.stored() for each in own if each and not isinstance(each.stored(), left_out)]
         tensors = {name: torch.tensor(values) for name, values in self.given.items()}
-        if observed is not None:
-            # A chain may say where the mask acts. Otherwise it marks the damage to the picture as it is.
-            steps += [] if any(isinstance(each, Mask) for each in steps) else [Mask()]
-            tensors["mask"] = torch.from_numpy(observed).float()
-        operator = Chain(operators=tuple(steps)) if len(steps) > 1 else steps[0] if steps else Identity()
-        operator.check(tensors)
-        return Damage(operator, tensors, self.noise)
+        mask = {} if observed is None else {"mask": torch.from_numpy(observed).float()}
+        return Damage(self.operator, tensors | mask, self.noise)
+
+
+def _whole_operator(damage: Damage) -> Operator:
+    """The operator with a mask in it exactly if the picture has one."""
+    own = damage.operator.operators if isinstance(damage.operator, Chain) else (damage.operator,)
+    left_out = Identity if "mask" in damage.tensors else Identity | Mask
+    steps = [each.stored() for each in own if each and not isinstance(each.stored(), left_out)]
+    # A chain may say where the mask acts. Otherwise it marks the damage to the picture as it is.
+    if "mask" in damage.tensors and not any(isinstance(each, Mask) for each in steps):
+        steps.append(Mask())
+    operator = Chain(operators=tuple(steps)) if len(steps) > 1 else steps[0] if steps else Identity()
+    operator.check(damage.tensors)
+    return operator
 
 
 def _check_shape(problem: Problem) -> None:

@@ -34,17 +34,17 @@ class RestoreRowsTask:
     tile: int | None = None
 
     def __call__(self, rows: Sequence[Measurement], context: WorkerContext) -> list[Record]:
-        failures, posed = [], []
+        failures, valid_rows = [], []
         for row in rows:
             try:
                 problem = build_problem(row, self.operator, self.noise, self.strength)
-                posed.append((row, problem, row.true_image(problem.x_shape)))
+                valid_rows.append((row, problem, row.true_image(problem.x_shape)))
             except BadRow as error:
                 failures.append(self.failed(row, str(error)))
-        if not posed:
+        if not valid_rows:
             return failures
-        batch = collate([problem for _, problem, _ in posed], context.device)
-        ids = [row.id for row, _, _ in posed]
+        batch = collate([problem for _, problem, _ in valid_rows], context.device)
+        ids = [row.id for row, _, _ in valid_rows]
         solution = solve(
             context.prior,
             batch,
@@ -63,9 +63,9 @@ class RestoreRowsTask:
         saved = solution.x if self.results.format == "tensor" else solution.x.clamp(0, 1)
         flags = dict(zip(ids, fit_flags(batch, saved, context.prior.card), strict=True))
         results = []
-        spreads = [None] * len(posed) if solution.spread is None else list(solution.spread.cpu().numpy())
+        spreads = [None] * len(valid_rows) if solution.spread is None else list(solution.spread.cpu().numpy())
         for (row, problem, truth), x, residual, spread in zip(
-            posed, solution.x.cpu().numpy(), solution.residual.tolist(), spreads, strict=True
+            valid_rows, solution.x.cpu().numpy(), solution.residual.tolist(), spreads, strict=True
         ):
             before = None if truth is None else as_image(problem)
             known = {} if before is None or truth is None else {"measurement_psnr": psnr(before, truth)}
@@ -86,7 +86,7 @@ class RestoreRowsTask:
 
 
 def as_image(problem: Problem) -> np.ndarray | None:
-    """A batch of one's measurement at the unknown's size, if it is a picture of it. What is missing is black."""
+    """A single row's y, resized to the shape of x and black where it is missing, or None if y is not an image."""
     y = problem.seen(problem.y)[0].numpy()
     channels, height, width = problem.x_shape
     if y.ndim != 3 or len(y) not in (1, 3) or channels not in (1, 3) or y.shape[1] > height or y.shape[2] > width:

@@ -6,7 +6,7 @@ from pipeline.inverse.estimators.base import Damage, Estimator
 from pipeline.inverse.estimators.noise import find_noise
 
 ESTIMATORS: dict[str, Estimator] = {"noise": find_noise}
-"""They run in this order, and each sees what those before it found."""
+"""They run in this order, and each sees what those before it found. A new one changes results: raise `PLAN_VERSION`."""
 
 
 def estimate(y: Tensor, damage: Damage) -> tuple[Damage, dict[str, float]]:

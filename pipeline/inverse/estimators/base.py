@@ -14,7 +14,8 @@ from pipeline.inverse.operators.base import Operator, Tensors
 class Damage:
     """What is known of one picture's damage: what the user stated, and what estimators have added so far."""
 
-    operator: Operator
+    operator: Operator | None
+    """None if nothing is known of it. It need not name the mask, which then acts last."""
     tensors: Tensors
     """The operator's own, such as `mask` and `kernel`, for one row and on the CPU."""
     noise: Noise | None
@@ -27,4 +28,4 @@ class Estimate(NamedTuple):
 
 
 Estimator = Callable[[Tensor, Damage], Estimate | None]
-"""It takes a picture (C, H, W) on [0, 1] and the CPU. It returns None where its kind of damage is already stated."""
+"""An estimator takes a CPU image (C, H, W) on [0, 1]. It returns None where its kind of damage is already stated."""

@@ -27,16 +27,16 @@ _WHITE = 1.6
 _EVEN, _UNEVEN = 0.4, 0.58
 """The spread of flat blocks' power, over its mean. Noise alone has 0.3, and most textures above 0.5."""
 _COLOURED = 0.3
-"""Textures have less power than this in colour, beside that in brightness."""
+"""Above this ratio of power in colour to power in brightness, the signal counts as grain and not as texture."""
 _SYMMETRIC, _LOPSIDED = 0.35, 0.55
 """The skewness of flat blocks' pixels. Noise has next to none, and small print about 1."""
 _MOST_GREY_GRAIN = 0.15
-"""More is bold print, whose white paper passes for clipped noise."""
+"""Grey grain above this standard deviation is taken for bold print, whose white paper looks like clipped noise."""
 _BUSY = 1.2
-"""Where a picture is busy, compression has added more to its grain than flat blocks show."""
+"""The factor on the grain's level, since flat blocks understate the compression noise in detailed areas."""
 _DARK, _BRIGHT = 0.2, 0.8
 _HARMLESS = 2 / 255
-"""So much is removed even where it may be texture."""
+"""Low confidence never reduces the estimate below this standard deviation."""
 _NEGLIGIBLE = 0.5 / 255
 """Less noise than this counts as none, so that a clean picture is copied unchanged."""
 
@@ -52,10 +52,10 @@ class _Blocks(NamedTuple):
     """The neighbours' mean power."""
     brightness: Tensor
     skewness: Tensor
-    """Of the channels that are not clipped, or NaN."""
+    """Each block's mean skewness over its unclipped channels, or NaN if all are clipped."""
     whole: Tensor
     """Whether all of it is observed."""
-    painted: Tensor
+    flat_colour: Tensor
     """Whether most of its pixels repeat the one beside them, as those with noise do not."""
 
     def where(self, chosen: Tensor) -> "_Blocks":
@@ -74,7 +74,7 @@ def find_noise(y: Tensor, damage: Damage) -> Estimate | None:
 def estimate_noise(y: Tensor, observed: Tensor | None = None) -> tuple[Gaussian | Grain, float]:
     """The noise of one picture (C, H, W), and the confidence in it. `observed` (H, W) is true where a pixel counts.
 
-    The confidence is 0 where nothing could be measured. A lower one has already lowered the level.
+    The confidence is 0 where nothing could be measured. The level is already scaled by the confidence.
     """
     observed = torch.ones(1, 1, dtype=torch.bool).expand(y.shape[1:]) if observed is None else observed
     parts = [_blocks(y[:, rows, columns], observed[rows, columns]) for rows, columns in _regions(*y.shape[1:])]
@@ -84,8 +84,8 @@ def estimate_noise(y: Tensor, observed: Tensor | None = None) -> tuple[Gaussian 
     if every.whole.float().mean() < 0.1:
         sigma = _from_pairs(y, observed)
         return Gaussian(sigma=sigma), float(sigma > 0)
-    blocks = every.where(every.whole & ~every.painted & every.power.isfinite().flatten(1).all(dim=1))
-    # Drawings and documents are mostly painted, and what is left of them is edges.
+    blocks = every.where(every.whole & ~every.flat_colour & every.power.isfinite().flatten(1).all(dim=1))
+    # Drawings and documents are mostly flat colour, and what is left of them is edges.
     if len(blocks.power) < max(_FEWEST, 0.25 * every.whole.sum().item()):
         return Gaussian(sigma=0), 0.0
     noise, confidence = _measure(blocks)
@@ -151,7 +151,7 @@ def _measure(blocks: _Blocks) -> tuple[Gaussian | Grain, float]:
 
     for half in (_HALF, ~_HALF):
         found = blocks.power[flattest(~half)][:, :, half]
-        # An edge may hide from one half.
+        # Drop outliers: a block with an edge can look flat in the half of the coefficients that ranked it.
         energy = found.mean(dim=(1, 2))
         measured[:, half] = found[energy <= 3 * energy.median()].mean(dim=0)
     power = torch.stack([measured[:, band == _BAND].mean(dim=1) for band in range(BANDS)], dim=1).clamp_min(1e-14)
@@ -174,7 +174,7 @@ def _measure(blocks: _Blocks) -> tuple[Gaussian | Grain, float]:
 
 
 def _from_pairs(y: Tensor, observed: Tensor) -> float:
-    """A white level, where few blocks are whole: from pairs side by side, where upright pairs differ least."""
+    """Estimate white noise where few blocks are whole, from horizontal differences where vertical ones are least."""
     means = []
     for axis in (1, 2):
         both = (observed[None].float().diff(dim=axis) == 0) & observed[None].narrow(axis, 1, y.shape[axis] - 1)

@@ -39,6 +39,13 @@ class Operator(Extensible):
     mixes_channels: ClassVar[bool] = True
     """Whether a measured channel may depend on other channels of x."""
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        """A subclass that measures something else does not inherit what its parent declared of itself."""
+        super().__init_subclass__(**options)
+        if vars(cls).keys() & {"__call__", "observed"}:
+            for name in {"pixelwise", "mixes_channels", "copies_pixels", "is_modulus", "transfer"} - vars(cls).keys():
+                setattr(cls, name, getattr(Operator, name))
+
     @abstractmethod
     def __call__(self, x: Tensor, tensors: Tensors) -> Tensor:
         """A(x) for images (B, C, H, W) on [0, 1]: real, differentiable, row by row, and never reading to the host."""
@@ -63,9 +70,9 @@ class Operator(Extensible):
         return False
 
     def transfer(self, tensors: Tensors, like: Tensor) -> Tensor | None:
-        """The power that A leaves of each DCT frequency of images `like`, broadcastable to them, or None if unknown.
+        """A's squared frequency response in the DCT of images `like`, as (B or 1, 1, H, W), or None if unknown.
 
-        Holes and shrinking do not count. It preconditions the solvers' linear systems, so it may be approximate.
+        Masking and subsampling are left out. It only preconditions linear solves, so it may be approximate.
         """
         return None
 

@@ -82,7 +82,7 @@ class Chain(Operator):
         """The holes that reach y. Those that a later operator mixes with their neighbours are zeros, and measured."""
         total, mixed_channels = None, False
         for operator in reversed(self.operators):
-            # A plugin's holes may differ by channel, and then they do not outlast the channels.
+            # A plugin's mask may differ by channel, so it no longer applies once the channels are mixed.
             if mixed_channels and not operator.pixelwise:
                 break
             seen = operator.observed(y, tensors)

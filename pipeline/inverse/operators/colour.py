@@ -17,8 +17,6 @@ def luma(x: Tensor) -> Tensor:
 
 
 class _OneOfThree(Operator):
-    pixelwise: ClassVar[bool] = True
-
     def linear(self) -> bool:
         return True
 
@@ -39,6 +37,8 @@ class Greyscale(_OneOfThree):
 
     kind: Literal["greyscale"] = "greyscale"
 
+    pixelwise: ClassVar[bool] = True
+
     def __call__(self, x: Tensor, tensors: Tensors) -> Tensor:
         return luma(self._rgb(x))
 
@@ -53,6 +53,8 @@ class Bayer(_OneOfThree):
     pattern: Annotated[Literal["rggb", "bggr", "grbg", "gbrg"], BeforeValidator(lambda name: str(name).lower())] = (
         Field("rggb", description="The colours of the top left 2 × 2 pixels, row by row.")
     )
+
+    pixelwise: ClassVar[bool] = True
 
     def __call__(self, x: Tensor, tensors: Tensors) -> Tensor:
         top, left = divmod(self.pattern.index("r"), 2)

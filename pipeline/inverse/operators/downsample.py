@@ -1,3 +1,5 @@
+"""Super-resolution: the measurement is a smaller copy of the image."""
+
 import functools
 import math
 from typing import Literal

@@ -1,3 +1,5 @@
+"""Phase retrieval: the measurement has the modulus of each frequency, and not its phase."""
+
 from typing import Literal
 
 import torch
@@ -23,8 +25,7 @@ class FourierMagnitude(Operator):
         return False
 
     def is_modulus(self) -> bool:
-        # A subclass that measures something else does not inherit the claim.
-        return type(self).__call__ is FourierMagnitude.__call__
+        return True
 
     def unknown_shape(self, y_shape: Shape) -> Shape:
         channels, *sides = image_shape(y_shape)

@@ -1,3 +1,5 @@
+"""The operator for a picture whose only damage is noise."""
+
 from typing import ClassVar, Literal
 
 from torch import Tensor
@@ -20,8 +22,7 @@ class Identity(Operator):
         return True
 
     def copies_pixels(self) -> bool:
-        # A subclass that measures something else does not inherit the claim.
-        return type(self).__call__ is Identity.__call__
+        return True
 
     def transfer(self, tensors: Tensors, like: Tensor) -> Tensor:
         return like.new_ones(1, 1, 1, 1)

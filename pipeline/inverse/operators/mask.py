@@ -40,8 +40,7 @@ class Mask(Operator):
         return True
 
     def copies_pixels(self) -> bool:
-        # A subclass that measures something else does not inherit the claim.
-        return (type(self).__call__, type(self).observed) == (Mask.__call__, Mask.observed)
+        return True
 
     def transfer(self, tensors: Tensors, like: Tensor) -> Tensor:
         return like.new_ones(1, 1, 1, 1)

@@ -1,3 +1,5 @@
+"""Clipped highlights."""
+
 from typing import ClassVar, Literal
 
 from pydantic import Field

@@ -12,7 +12,7 @@ from pipeline.diffusion.denoiser import Denoiser
 from pipeline.diffusion.randomness import NoiseSource
 from pipeline.diffusion.samplers.base import OnProgress
 from pipeline.diffusion.sde import Process
-from pipeline.inverse.plan import Details, Plan, PriorFacts, Run, Stage
+from pipeline.inverse.plan import Details, Plan, PriorFacts, Stage, StageContext
 from pipeline.inverse.problem import Problem
 from pipeline.inverse.spectrum import Spectrum
 from pipeline.settings import Settings
@@ -66,9 +66,11 @@ class _WholeSolver(Stage):
     solver: Solver
     draws: bool
 
-    def __call__(self, run: Run, x: Tensor) -> Tensor:
+    def __call__(self, context: StageContext, x: Tensor) -> Tensor:
         method = self.solver.draw if self.draws else self.solver.restore
-        return method(run.denoiser, run.prior.sde, run.problem, run.noise, run.on_step, run.prior.spectrum)
+        return method(
+            context.denoiser, context.prior.sde, context.problem, context.noise, context.on_step, context.prior.spectrum
+        )
 
     def cost(self) -> int:
         return 1

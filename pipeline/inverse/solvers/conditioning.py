@@ -32,7 +32,7 @@ def conjugate_gradients(
     size = row_sum(rest * direction)
     enough = tolerance**2 * target[0].numel()
     for _ in range(_ITERATIONS):
-        # A row that is done stands still. So stopping changes nothing, and only a CPU can ask without waiting.
+        # Converged rows are frozen. Only a CPU exits early, since the check would synchronise a GPU.
         done = size < enough
         if target.is_cpu and not (size >= enough).any():
             break
@@ -46,7 +46,7 @@ def conjugate_gradients(
 
 
 def bounded_variance(problem: Problem, signal: Tensor, covariance: Tensor) -> Tensor:
-    """The noise's, raised where it is tiny beside |A|² max(C). That bounds the condition number, and so the work."""
+    """The noise's variance, raised where it is tiny beside |A|² max(C). That bounds the condition number."""
     return problem.variance(signal).maximum(problem.operator_norm_sq * covariance.max() / _CONDITION_LIMIT)
 
 

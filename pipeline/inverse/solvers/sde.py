@@ -38,7 +38,7 @@ class ConditionalSDE(Solver):
 
     @property
     def _kappa(self) -> float:
-        """A step takes off about 16 / steps of sigma². With more than the inverse of that, it would overshoot."""
+        """Limit kappa to steps / 16: a step removes about 16 / steps of sigma², so more would overshoot."""
         return min(KAPPA, max(1.0, self.steps / 16))
 
     def settings_used(self) -> Details:

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 LEAST_CHANNELS = 128
-"""With fewer, the transforms take what the products save."""
+"""With fewer channels, the transforms cost more than the saved multiplications."""
 LEAST_BLOCKS = 16
-"""With fewer in a batch, reading the larger kernels does."""
+"""With fewer blocks in a batch, reading the transformed kernels costs more than the algorithm saves."""
 BLOCKS_AT_ONCE = 256
 """So that they stay in the cache from one transform to the other."""
 

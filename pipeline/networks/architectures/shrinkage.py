@@ -24,7 +24,7 @@ _THRESHOLD, _SLOPE, _GAIN = 2.5, 1.3, 4.0
 """At first, the share sigmoid(threshold - slope ln(1 + c²)) of a coefficient c counts as noise."""
 _FADING = 3.0
 """Above this level, which training seldom visits, little but the blocks' means is kept. Any error grows with σ."""
-_HIGHEST_TOLD = 6.0
+_MAX_EMBEDDED_SIGMA = 6.0
 """The U-Net has no normalisation, so at a level that it has never seen its output could be of any size."""
 
 
@@ -89,7 +89,7 @@ class Shrinkage(Conditioned):
         scaled = coefficients * torch.where(self.is_mean, noise_share.sqrt(), 1)
         size = torch.log1p(scaled.square())
         seen = torch.cat([scaled * torch.rsqrt(1 + (scaled / _LARGEST_INPUT).square()), size], dim=1)
-        embedding = self.embed(sigma.clamp_max(_HIGHEST_TOLD), label)
+        embedding = self.embed(sigma.clamp_max(_MAX_EMBEDDED_SIGMA), label)
         gate, added = self.head(self.levels(self.stem(seen), embedding)).to(size).chunk(2, dim=1)
         fade, kept = 1 / (1 + (level / _FADING) ** 2), torch.sigmoid(_SLOPE * size - _GAIN * gate - _THRESHOLD)
         share = torch.where(self.is_mean, noise_share, 1 - fade * kept)

@@ -21,7 +21,7 @@ _STACK_FRAMES = re.compile(
     r'^Traceback \(most recent call last\):\n|^  File ".*\n(?:    .*\n)*|\x1b\[[\d;]*m', re.MULTILINE
 )
 _idle: dict[str, list[Any]] = defaultdict(list)
-"""By connection to Ray. Their imports take seconds, so they serve one piece of work after another."""
+"""The idle supervisors for each connection to Ray. They are reused, since their imports take seconds."""
 
 
 class _Supervisor:

@@ -19,7 +19,7 @@ from pipeline.workflows.common.output_dir import Output
 
 @dataclass(frozen=True, kw_only=True)
 class BatchSummary(Summary):
-    """Of `sample`, `degrade`, `restore` and `evaluate`. Counts and metrics cover the whole output."""
+    """What `sample`, `degrade`, `restore` and `evaluate` return. Counts and metrics cover the whole output."""
 
     output: str
     ok: int

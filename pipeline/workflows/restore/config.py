@@ -49,7 +49,7 @@ class RestoreConfig(BatchConfig):
     )
 
     def result_settings(self) -> dict[str, Any]:
-        """Those that an output belongs to. One that is not used is left out, so earlier outputs lack none."""
+        """The settings that affect results. Unused ones are left out, so that older outputs still match."""
         keys = {"solver", "operator", "noise", "samples", "format", "seed"}
         used = {"strength": self.strength if self.strength != 1 else None, "masks": True if self.masks else None}
         return self.model_dump(mode="json", include=keys) | {

@@ -112,6 +112,7 @@ def _restorer(config: RestoreConfig) -> ImageRestorer:
         operator.check({"mask": torch.ones(1, 1)} | {name: torch.tensor(values) for name, values in given.items()})
     except BadRow as error:
         raise Refused(f"kernel {config.kernel}: {error}") from error
+    stated = operator if config.operator or given else None
     return ImageRestorer(
-        config.solver, operator, config.noise, given, config.strength, config.samples, config.tile, config.seed
+        config.solver, stated, config.noise, given, config.strength, config.samples, config.tile, config.seed
     )

@@ -122,7 +122,7 @@ def _challenge(
     # Its priors are in MLflow, and a folder for every night would fill the storage.
     if last and re.fullmatch(r"\w[\w.-]*", last.tags.get(RUN, "")) and (session.root / last.tags[RUN]).exists():
         (session.root / last.tags[RUN]).remove()
-    # With the attempt before it, so that data which has come back is a new attempt, not an old run.
+    # The key includes the attempt before, so that reverted data starts a new run and resumes no old one.
     key = json.dumps([attempt, images.digest, start and start.digest, last and last.number])
     run = f"{config.run or config.name}-{hashlib.sha256(key.encode()).hexdigest()[:10]}"
     tags = {ATTEMPT: attempt, RUN: run}

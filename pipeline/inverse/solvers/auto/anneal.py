@@ -6,7 +6,7 @@ from typing import ClassVar
 from torch import Tensor
 
 from pipeline.diffusion.denoiser import level, to_model_range, to_unit_range
-from pipeline.inverse.plan import Annealed, Run
+from pipeline.inverse.plan import Annealed, StageContext
 from pipeline.inverse.solvers.conditioning import gaussian_posterior_mean
 from pipeline.inverse.solvers.nonlinear import fista
 
@@ -22,16 +22,19 @@ class Anneal(Annealed):
     nonlinear: bool = False
     last_noise: float = 1.0
 
-    def __call__(self, run: Run, x: Tensor) -> Tensor:
+    def __call__(self, context: StageContext, x: Tensor) -> Tensor:
         z = x = to_model_range(x)
-        for index, sigma in enumerate(self.sigmas(run)):
+        for index, sigma in enumerate(self.sigmas(context)):
             # Antithetic noise takes back much of what the step before left in x.
-            z = -z if index % 2 else run.noise(x)
+            z = -z if index % 2 else context.noise(x)
             added = sigma * (self.last_noise if index == self.steps - 1 else 1)
-            mean, covariance = run.denoiser(x + added * z, level(x, sigma)), spectral_covariance(run.power, sigma)
+            mean, covariance = (
+                context.denoiser(x + added * z, level(x, sigma)),
+                spectral_covariance(context.power, sigma),
+            )
             if self.nonlinear:
-                x = fista(run.problem, mean, covariance, x, run.noise)
+                x = fista(context.problem, mean, covariance, x, context.noise)
             else:
-                x = gaussian_posterior_mean(run.problem, mean, covariance)
-            run.on_step(index + 1)
+                x = gaussian_posterior_mean(context.problem, mean, covariance)
+            context.on_step(index + 1)
         return to_unit_range(x)

@@ -12,14 +12,14 @@ SHARPENING_PARAMETERS = 10_000_000
 FAINT_NOISE = 0.02
 """Up to this noise, sharpening invents no detail, which would be a large part of the error."""
 NEARLY_EXACT_NOISE = 0.01
-"""Up to this noise, missing pixels are filled in by ADMM, and grain is not worth a stage of its own."""
+"""Up to this noise, ADMM fills in missing pixels, observed ones may be kept, and grain gets no stage of its own."""
 FEW_MISSING = 0.25
 """Up to this fraction of missing pixels, holes take half the steps, and the rest is denoised as a whole image."""
 
 # The first estimate.
 
 MAX_START_POWER = 50.0
-"""The cap on the spectrum in the first solve. Without it, the bound on the condition number would count y for less."""
+"""The cap on the prior's power in the first solve. Without it, the noise floor rises and y is underweighted."""
 DARK_START = 0.2
 """The intensity where a descent starts. Highlights are clipped more often than shadows, and then have no gradient."""
 RAAR_STARTS = 8
@@ -44,7 +44,7 @@ MAX_JACOBIAN_STEP = 2.0
 
 ADMM_SIGMAS = 0.25, 0.05
 ADMM_HOLES_STEPS_FACTOR = 2
-"""Holes take this many times `solver.steps`, and enlarging takes them once."""
+"""Inpainting multiplies the number of ADMM iterations by this factor. Super-resolution does not."""
 ADMM_ADDED_NOISE = 0.6
 """The fraction of each sigma that is added as noise."""
 ADMM_AVERAGED = 0.4
@@ -62,7 +62,7 @@ DETAIL_EXCESS_NOISE = 1.15
 DETAIL_HELD_SIGMA = 0.5
 """Components that y determines better than a copy of the image with this sigma stay at the posterior mean."""
 DETAIL_COARSE_SIGMA = 1.0
-"""So do shapes that stand out from this sigma. In a wide hole they would wander, which adds no detail."""
+"""Frequencies whose prior power exceeds this sigma² stay at the posterior mean. In a wide hole they would wander."""
 FAINT_MEAN_SIGMAS, FAINT_SIGMAS = (0.8, 0.1), (0.12, 0.012)
 """These replace the two pairs above where the noise is faint."""
 FAINT_LAST_NOISE = 0.5

@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pipeline.diffusion.denoiser import Denoiser, level, to_model_range, to_unit_range
+from pipeline.inverse.channels import GreyAsColour
 from pipeline.inverse.noise import Gaussian
-from pipeline.inverse.plan import Nested, Run, Stage
+from pipeline.inverse.plan import Nested, Stage, StageContext
 from pipeline.inverse.spectrum import dct, idct
 
 
@@ -25,22 +26,22 @@ class Denoise(Stage):
     def cost(self) -> int:
         return self.passes
 
-    def __call__(self, run: Run, x: Tensor) -> Tensor:
-        return to_unit_range(self._ensemble(run, to_model_range(run.problem.y)))
+    def __call__(self, context: StageContext, x: Tensor) -> Tensor:
+        return to_unit_range(self._ensemble(context, to_model_range(context.problem.y)))
 
-    def _ensemble(self, run: Run, y: Tensor, added_std: Tensor | None = None) -> Tensor:
+    def _ensemble(self, context: StageContext, y: Tensor, added_std: Tensor | None = None) -> Tensor:
         """On [-1, 1]. Each copy gets noise whose DCT coefficients have the standard deviation `added_std`."""
-        total, added, lowest = torch.zeros_like(y), None, run.prior.sde.sigma_span[0]
+        total, added, lowest = torch.zeros_like(y), None, context.prior.sde.sigma_span[0]
         for index in range(self.passes):
             if added_std is not None:
                 # The second of an antithetic pair takes back most of what the first one's noise left.
-                added = added.neg_() if added is not None and index % 2 else idct(run.noise(y).mul_(added_std))
+                added = added.neg_() if added is not None and index % 2 else idct(context.noise(y).mul_(added_std))
             noisy = y if added is None else y + added
-            mean = _flipped_and_shifted(run.denoiser, noisy, max(self.sigma, lowest), index)
+            mean = _flipped_and_shifted(context.denoiser, noisy, max(self.sigma, lowest), index)
             # Below the prior's lowest sigma, Tweedie's formula takes the score at that one.
             total += noisy.lerp(mean, (self.sigma / lowest) ** 2) if self.sigma < lowest else mean
             del noisy, mean
-            run.on_step(index + 1)
+            context.on_step(index + 1)
         return total.div_(self.passes)
 
 
@@ -52,8 +53,8 @@ class DenoiseGrain(Denoise):
     floor: float
     whitened: float
 
-    def __call__(self, run: Run, x: Tensor) -> Tensor:
-        y, noise = run.problem.y, run.problem.noise.as_gaussian()
+    def __call__(self, context: StageContext, x: Tensor) -> Tensor:
+        y, noise = context.problem.y, context.problem.noise.as_gaussian()
         assert noise is not None
         power = noise.power(y).div_(noise.peak_power())
         added = (1 - power).mul_(self.floor**2)
@@ -61,7 +62,7 @@ class DenoiseGrain(Denoise):
         added = added.sqrt_().mul_(whitening).mul_(self.sigma / self.whitened)
         # The image's mean stays, so that it is still of the brightness that the prior knows.
         whitening[:, 0, 0] = 1
-        x = self._ensemble(run, idct(dct(to_model_range(y)).mul_(whitening)), added)
+        x = self._ensemble(context, idct(dct(to_model_range(y)).mul_(whitening)), added)
         return to_unit_range(idct(dct(x).div_(whitening)))
 
 
@@ -72,10 +73,14 @@ class DenoiseMeasurement(Nested):
     name: ClassVar[str] = "denoise_measurement"
     noise_left: float
 
-    def __call__(self, run: Run, x: Tensor) -> Tensor:
-        problem = run.problem
-        y = self.execute(run, problem.as_denoising(torch.where(problem.observed, problem.y, problem.mean(problem.y))))
-        run.problem = replace(problem, y=y, noise=Gaussian(sigma=self.noise_left))
+    def __call__(self, context: StageContext, x: Tensor) -> Tensor:
+        problem = context.problem
+        y = torch.where(problem.observed, problem.y, problem.mean(problem.y))
+        grey = y.shape[1] != problem.x_shape[0]
+        y = self.execute(
+            replace(context, denoiser=GreyAsColour(context.denoiser)) if grey else context, problem.as_denoising(y)
+        )
+        context.problem = replace(problem, y=y, noise=Gaussian(sigma=self.noise_left))
         return y
 
 
@@ -86,7 +91,7 @@ class Unclip(Stage):
     name: ClassVar[str] = "unclip"
     noise: float
 
-    def __call__(self, run: Run, x: Tensor) -> Tensor:
+    def __call__(self, context: StageContext, x: Tensor) -> Tensor:
         return unclipped(x, self.noise)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pipeline.diffusion.denoiser import per_row
 from pipeline.inverse.operators import Identity, Mask
-from pipeline.inverse.plan import Nested, Run
+from pipeline.inverse.plan import Nested, StageContext
 
 
 @dataclass(frozen=True)
@@ -19,16 +19,16 @@ class ByWindow(Nested):
     name: ClassVar[str] = "by_window"
     side: int
     margin: int
-    skips_whole: bool
+    skip_fully_observed: bool
     """Whether a window without holes is left as it is, because a later stage restores the observed pixels."""
 
-    def __call__(self, run: Run, x: Tensor) -> Tensor:
-        problem, (channels, height, width) = run.problem, run.problem.x_shape
+    def __call__(self, context: StageContext, x: Tensor) -> Tensor:
+        problem, (channels, height, width) = context.problem, context.problem.x_shape
         y, known = problem.y.clone(), problem.observed[:, 0].to(problem.y)
         corners = list(product(range(0, height, self.side), range(0, width, self.side)))
         for index, (top, left) in enumerate(corners):
             inner = ..., slice(top, top + self.side), slice(left, left + self.side)
-            skipped = per_row(known[inner].flatten(1).all(dim=1) & self.skips_whole)
+            skipped = per_row(known[inner].flatten(1).all(dim=1) & self.skip_fully_observed)
             if skipped.all():
                 continue
             above, beside, reach = min(top, self.margin), min(left, self.margin), self.side + self.margin
@@ -36,7 +36,7 @@ class ByWindow(Nested):
             shape = channels, *y[outer].shape[2:]
             part = replace(problem, y=y[outer], operator=Mask(), tensors={"mask": known[outer]}, x_shape=shape)
             # Where the unknown is a colour image of a grey y, `predict` takes the mean of its channels.
-            solved = replace(part, operator=Identity()).predict(self.execute(run, part, index, len(corners)))
+            solved = replace(part, operator=Identity()).predict(self.execute(context, part, index, len(corners)))
             y[inner] = torch.where(skipped, y[inner], solved[..., above:, beside:][..., : self.side, : self.side])
             known[inner] = 1
         return y.expand(-1, channels, -1, -1)
@@ -52,11 +52,11 @@ class RestoreObserved(Nested):
     name: ClassVar[str] = "restore_observed"
     clipped: bool
 
-    def __call__(self, run: Run, x: Tensor) -> Tensor:
-        problem, y, noise = run.problem, run.problem.y, run.problem.noise.as_gaussian()
+    def __call__(self, context: StageContext, x: Tensor) -> Tensor:
+        problem, y, noise = context.problem, context.problem.y, context.problem.noise.as_gaussian()
         if self.stages and noise:
-            noisy = noise.from_white(run.new_noise("holes")(x)).add_(x)
+            noisy = noise.from_white(context.new_noise("holes")(x)).add_(x)
             y = torch.where(problem.observed, y, noisy.clamp_(0, 1) if self.clipped else noisy)
             del noisy
-            y = self.execute(run, problem.as_denoising(y))
+            y = self.execute(context, problem.as_denoising(y))
         return torch.where(problem.observed, y, x)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pipeline.diffusion.denoiser import Denoiser, level, to_model_range, to_unit_range
 from pipeline.diffusion.randomness import NoiseSource
-from pipeline.inverse.plan import Annealed, Run
+from pipeline.inverse.plan import Annealed, StageContext
 from pipeline.inverse.problem import Problem, row_sum
 from pipeline.inverse.solvers.auto.anneal import spectral_covariance
 from pipeline.inverse.solvers.conditioning import bounded_variance, gaussian_posterior_mean
@@ -31,16 +31,16 @@ class JacobianMean(Annealed):
     name: ClassVar[str] = "jacobian_mean"
     max_step: float
 
-    def __call__(self, run: Run, x: Tensor) -> Tensor:
+    def __call__(self, context: StageContext, x: Tensor) -> Tensor:
         x = to_model_range(x)
-        for done, sigma in enumerate(self.sigmas(run), start=1):
-            z = sigma * run.noise(x)
+        for done, sigma in enumerate(self.sigmas(context), start=1):
+            z = sigma * context.noise(x)
             first, second = (
-                Denoised(run.denoiser, noisy, sigma, run.power, self.max_step).mean_given(run.problem)
+                Denoised(context.denoiser, noisy, sigma, context.power, self.max_step).mean_given(context.problem)
                 for noisy in (x + z, x - z)
             )
             x = (first + second) / 2
-            run.on_step(done)
+            context.on_step(done)
         return to_unit_range(x)
 
 
@@ -50,19 +50,23 @@ class PosteriorDraw(Annealed):
 
     name: ClassVar[str] = "posterior_draw"
     nonlinear: bool
-    """Then the Jacobian is not used. A descent's fit is clamped and jittered, and C⁻¹ would blow that up."""
+    """If true, FISTA is used without the Jacobian's correction, whose C⁻¹ would amplify clamping and jitter."""
     max_step: float
 
-    def __call__(self, run: Run, x: Tensor) -> Tensor:
+    def __call__(self, context: StageContext, x: Tensor) -> Tensor:
         x = to_model_range(x)
-        for done, sigma in enumerate(self.sigmas(run), start=1):
-            noisy = x + sigma * run.noise(x)
+        for done, sigma in enumerate(self.sigmas(context), start=1):
+            noisy = x + sigma * context.noise(x)
             if self.nonlinear:
-                mean = run.denoiser(noisy, level(x, sigma))
-                x = fista(run.problem, mean, spectral_covariance(run.power, sigma), x, run.noise, run.noise)
+                mean = context.denoiser(noisy, level(x, sigma))
+                x = fista(
+                    context.problem, mean, spectral_covariance(context.power, sigma), x, context.noise, context.noise
+                )
             else:
-                x = Denoised(run.denoiser, noisy, sigma, run.power, self.max_step).draw_given(run.problem, run.noise)
-            run.on_step(done)
+                x = Denoised(context.denoiser, noisy, sigma, context.power, self.max_step).draw_given(
+                    context.problem, context.noise
+                )
+            context.on_step(done)
         return to_unit_range(x)
 
 
@@ -96,6 +100,6 @@ class Denoised:
         variance = bounded_variance(problem, problem.predict(to_unit_range(mean)), covariance / 4)
         misfit = row_sum(problem.misfit(to_unit_range(fitted)).square() / variance).reshape(assumed.shape)
         length = ((assumed + misfit) / (actual + misfit)).clamp_max(self._max_step)
-        # The correction leaves the fit. Conditioning on y again would count it twice, so the aim is the first fit.
+        # The correction breaks data consistency. Condition on A(fitted), since y would then count twice.
         aim = problem.predict(to_unit_range(fitted))
         return gaussian_posterior_mean(problem, mean + length * moved, covariance, y=aim), actual / assumed

@@ -39,7 +39,7 @@ class RowFacts:
     """Whether y was cut off at black and white, as a file's is: it reaches 0 or 1, and passes neither."""
 
     def generality(self) -> tuple[int, float, bool]:
-        """The plan of the row for which this is highest suits the others of its batch too."""
+        """A sort key: when a batch must share one plan, the row with the highest key determines it."""
         return list(_METHODS).index(self.linearity), self.missing, not self.clipped
 
 
@@ -103,33 +103,39 @@ class Planner:
         return self.passes or (2 if self.prior.patches or (noise and not noise.is_white) else 1)
 
     def _can_denoise(self, row: RowFacts) -> bool:
-        """Whether the denoiser can take y itself: a picture of the prior's channels, with noise in its range."""
+        """Whether the denoiser can take y itself: a picture with channels and a noise level that it knows."""
         noise = row.noise.as_gaussian()
-        picture = len(row.y_shape) == 3 and row.y_shape[0] == row.x_shape[0]
+        channels = {row.x_shape[0], 1} if self.prior.patches and row.x_shape[0] == 3 else {row.x_shape[0]}
+        picture = len(row.y_shape) == 3 and row.y_shape[0] in channels
         picture = picture and not row.fourier_modulus and math.prod(row.y_shape) <= math.prod(row.x_shape)
         return bool(noise and picture and _denoiser_sigma(noise) <= self.prior.sde.sigma_span[1])
 
     def _denoise(self, row: RowFacts, noise: Gaussian) -> Stages:
         sigma = _denoiser_sigma(noise)
         if not noise.is_white:
-            # Grain is not unclipped, since JPEG has smeared what was cut off of it.
+            # The bias from clipping is not corrected for grain, since JPEG has blurred the clipped values.
             return (DenoiseGrain(self._passes(noise), sigma, constants.GRAIN_FLOOR, constants.WHITENED_GRAIN),)
         return Denoise(self._passes(noise), sigma), *([Unclip(noise.sigma)] if row.clipped else [])
 
     def _denoises_first(self, row: RowFacts, noise: Gaussian) -> bool:
         """Only denoising uses the spectrum of grain, so grain is removed before any other damage."""
         visible = not noise.is_white and noise.sigma > constants.NEARLY_EXACT_NOISE
-        return visible and row.missing <= constants.FEW_MISSING and self._can_denoise(row)
+        few = row.missing <= constants.FEW_MISSING
+        return visible and few and self._can_denoise(row) and noise.describes(row.y_shape[0])
 
     def _fill_holes(self, row: RowFacts, noise: Gaussian) -> tuple[str, Stages]:
-        """The denoiser restores the observed pixels better than annealing does. Sharpening ends with such a pass."""
-        few = row.missing <= constants.FEW_MISSING and not (self._sharpens(row) and noise.is_white)
-        denoises = few and noise.sigma > 0 and self._can_denoise(row)
-        restores_observed = denoises or (noise.sigma == 0 and row.y_shape == row.x_shape)
-        method, stages = self._invert(row, math.ceil(self.steps / 2) if few else self.steps)
-        if max(row.x_shape[1:]) > constants.WINDOW:
-            stages = (ByWindow(stages, constants.WINDOW, constants.WINDOW_MARGIN, restores_observed),)
-        if restores_observed:
+        """Fill the holes. The other pixels come from y, denoised if the holes are few, or as they are if nearly exact.
+
+        Sharpening restores all pixels well by itself, but on a large image that would cost too much.
+        """
+        windows, sharpens = max(row.x_shape[1:]) > constants.WINDOW, self._sharpens(row)
+        few = row.missing <= constants.FEW_MISSING and (windows or not (sharpens and noise.is_white))
+        denoises = few and noise.sigma > 0 and self._can_denoise(row) and noise.describes(row.y_shape[0])
+        from_y = denoises or noise.sigma <= (0 if sharpens else constants.NEARLY_EXACT_NOISE)
+        method, stages = self._invert(row, math.ceil(self.steps / 2) if few and from_y else self.steps)
+        if windows:
+            stages = (ByWindow(stages, constants.WINDOW, constants.WINDOW_MARGIN, skip_fully_observed=from_y),)
+        if from_y:
             stages += (RestoreObserved(self._denoise(row, noise) if denoises else (), row.clipped),)
         return method, stages
 

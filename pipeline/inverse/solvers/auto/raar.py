@@ -9,7 +9,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from pipeline.inverse.plan import Run, Stage
+from pipeline.inverse.plan import Stage, StageContext
 from pipeline.inverse.problem import row_sum
 
 _DECIMALS = 3
@@ -18,7 +18,7 @@ _DECIMALS = 3
 
 @dataclass(frozen=True)
 class Raar(Stage):
-    """The best fit from several random starts. It is grey, since channels solved apart could each face another way."""
+    """The best fit from several random starts. It is grey, since separate channels could differ by a half turn."""
 
     name: ClassVar[str] = "raar"
     starts: int
@@ -26,8 +26,8 @@ class Raar(Stage):
     projections: int
     relaxation: float
 
-    def __call__(self, run: Run, x: Tensor) -> Tensor:
-        problem = run.problem
+    def __call__(self, context: StageContext, x: Tensor) -> Tensor:
+        problem = context.problem
         (_, height, width), size = problem.x_shape, problem.y.shape[2:]
         modulus = torch.fft.ifftshift(problem.y.double().mean(dim=1, keepdim=True), (2, 3))
         # A real image has the same modulus at opposite frequencies, so each was measured twice.
@@ -43,7 +43,7 @@ class Raar(Stage):
         best = problem.blank()[:, :1]
         least = row_sum(best) + torch.inf
         for _ in range(self.starts):
-            x = as_image(torch.special.ndtr(run.noise(best).double()))
+            x = as_image(torch.special.ndtr(context.noise(best).double()))
             for _ in range(self.reflections):
                 fitted = with_modulus(x)
                 x = fitted.lerp(x + as_image(2 * fitted - x) - fitted, self.relaxation).round(decimals=_DECIMALS)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pipeline.diffusion.denoiser import level, to_model_range, to_unit_range
-from pipeline.inverse.plan import Annealed, Run
+from pipeline.inverse.plan import Annealed, StageContext
 from pipeline.inverse.solvers.auto.anneal import spectral_covariance
 from pipeline.inverse.solvers.conditioning import gaussian_posterior_mean
 from pipeline.inverse.spectrum import dct, idct
@@ -28,9 +28,9 @@ class AddDetail(Annealed):
     ends_on_y: bool
     """Whether the last step denoises y itself around the holes, which keeps more of it than conditioning does."""
 
-    def __call__(self, run: Run, x: Tensor) -> Tensor:
-        problem, power, denoiser, noise = run.problem, run.power, run.denoiser, run.noise
-        sigmas = run.prior.sde.power_levels(self.steps + self.skipped, self.last_sigma, self.first_sigma)
+    def __call__(self, context: StageContext, x: Tensor) -> Tensor:
+        problem, power, denoiser, noise = context.problem, context.power, context.denoiser, context.noise
+        sigmas = context.prior.sde.power_levels(self.steps + self.skipped, self.last_sigma, self.first_sigma)
         y_of_mean, held = problem.predict(x), spectral_covariance(power, self.held_sigma)
         mean = x = to_model_range(x)
         for done, sigma in enumerate(sigmas[self.skipped :], start=1):
@@ -45,5 +45,5 @@ class AddDetail(Annealed):
                 x = denoiser(torch.where(problem.observed, to_model_range(problem.y), filled), level(x, sigma))
             else:
                 x = gaussian_posterior_mean(problem, denoiser(x + sigma * noise(x), level(x, sigma)), covariance)
-            run.on_step(done)
+            context.on_step(done)
         return to_unit_range(x)

@@ -3,14 +3,14 @@
 from typing import Literal
 
 import torch
-from pydantic import Field
+from pydantic import Field, PrivateAttr
 from torch import Tensor
 
 from pipeline.diffusion.denoiser import Denoiser
 from pipeline.diffusion.randomness import NoiseSource
 from pipeline.diffusion.samplers.base import OnProgress
 from pipeline.diffusion.sde import Process
-from pipeline.inverse.plan import Plan, PriorFacts, Run, execute
+from pipeline.inverse.plan import Plan, PriorFacts, StageContext, execute
 from pipeline.inverse.problem import Problem
 from pipeline.inverse.solvers.auto.plan import Planner, RowFacts, row_facts
 from pipeline.inverse.solvers.base import Solver
@@ -38,10 +38,17 @@ class Auto(Solver):
         "By default 2 for grain or with a prior of patches, else 1.",
     )
 
+    _prior: PriorFacts | None = PrivateAttr(None)
+
     def plans(self, problem: Problem, prior: PriorFacts, draws: bool = False) -> list[Plan]:
-        if (type(self).restore, type(self).draw) != (Auto.restore, Auto.draw):
-            return super().plans(problem, prior, draws)  # A subclass has a method of its own.
-        return [self._plan(row, prior, draws) for row in row_facts(problem, draws)]
+        plans = [self._plan(row, prior, draws) for row in row_facts(problem, draws)]
+        if (type(self).restore, type(self).draw) == (Auto.restore, Auto.draw):
+            return plans
+        # A subclass's own method is called, for each group of rows that `auto` would solve alike.
+        informed = self.model_copy()
+        informed._prior = prior
+        stages = Solver.plans(informed, problem, prior, draws)[0].stages
+        return [Plan(stages, plan.record()) for plan in plans]
 
     def restore(
         self,
@@ -52,7 +59,9 @@ class Auto(Solver):
         on_progress: OnProgress = lambda fraction: None,
         spectrum: Spectrum | None = None,
     ) -> Tensor:
-        return self._execute(Run(problem, denoiser, PriorFacts(sde, spectrum), lambda _: noise), on_progress, False)
+        return self._execute(
+            StageContext(problem, denoiser, PriorFacts(sde, spectrum), lambda _: noise), on_progress, False
+        )
 
     def draw(
         self,
@@ -63,13 +72,17 @@ class Auto(Solver):
         on_progress: OnProgress = lambda fraction: None,
         spectrum: Spectrum | None = None,
     ) -> Tensor:
-        return self._execute(Run(problem, denoiser, PriorFacts(sde, spectrum), lambda _: noise), on_progress, True)
+        return self._execute(
+            StageContext(problem, denoiser, PriorFacts(sde, spectrum), lambda _: noise), on_progress, True
+        )
 
     def _plan(self, row: RowFacts, prior: PriorFacts, draws: bool) -> Plan:
         return Planner(prior, self.steps, self.sharpen, self.passes).plan(row, draws, self.settings_used())
 
     @torch.no_grad()
-    def _execute(self, run: Run, on_progress: OnProgress, draws: bool) -> Tensor:
+    def _execute(self, context: StageContext, on_progress: OnProgress, draws: bool) -> Tensor:
         """One plan serves the whole batch here, since one source of noise cannot be divided between rows."""
-        plan = self._plan(max(row_facts(run.problem, draws), key=RowFacts.generality), run.prior, draws)
-        return execute(plan.stages, run, on_progress)
+        plan = self._plan(
+            max(row_facts(context.problem, draws), key=RowFacts.generality), self._prior or context.prior, draws
+        )
+        return execute(plan.stages, context, on_progress)

@@ -6,7 +6,7 @@ from typing import ClassVar
 from torch import Tensor
 
 from pipeline.diffusion.denoiser import to_model_range, to_unit_range
-from pipeline.inverse.plan import Run, Stage
+from pipeline.inverse.plan import Stage, StageContext
 from pipeline.inverse.solvers.conditioning import gaussian_posterior_mean
 from pipeline.inverse.solvers.nonlinear import fista, linear_part
 from pipeline.inverse.spectrum import bounded
@@ -24,8 +24,12 @@ class WienerStart(Stage):
     nonlinear: bool
     draws: bool
 
-    def __call__(self, run: Run, x: Tensor) -> Tensor:
-        problem, power, draw = run.problem, bounded(run.power, self.max_power), run.noise if self.draws else None
+    def __call__(self, context: StageContext, x: Tensor) -> Tensor:
+        problem, power, draw = (
+            context.problem,
+            bounded(context.power, self.max_power),
+            context.noise if self.draws else None,
+        )
         if self.nonlinear:
             return to_unit_range(fista(problem, problem.blank(), power, to_model_range(x), None, draw))
         return to_unit_range(gaussian_posterior_mean(problem, problem.blank(), power, draw))
@@ -38,8 +42,8 @@ class FlatStart(Stage):
     name: ClassVar[str] = "flat_start"
     intensity: float
 
-    def __call__(self, run: Run, x: Tensor) -> Tensor:
-        return run.problem.blank() + self.intensity
+    def __call__(self, context: StageContext, x: Tensor) -> Tensor:
+        return context.problem.blank() + self.intensity
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,6 @@ class Linearise(Stage):
     name: ClassVar[str] = "linearise"
     max_power: float
 
-    def __call__(self, run: Run, x: Tensor) -> Tensor:
-        run.problem = linear_part(run.problem, bounded(run.power, self.max_power))
+    def __call__(self, context: StageContext, x: Tensor) -> Tensor:
+        context.problem = linear_part(context.problem, bounded(context.power, self.max_power))
         return x
