@@ -222,7 +222,7 @@ def main() -> int:
         shutil.copy(ROOT / "pyproject.toml", copy)
         for tests in sorted({tests for _, tests, _ in chosen}):
             if (result := run_tests(copy, tests)).returncode:
-                print(f"{result.stdout}{result.stderr}tests/{tests} fails without any fault. Mend that first.")
+                print(f"{result.stdout}{result.stderr}tests/{tests} fails without any fault. Fix that first.")
                 return 1
         caught = 0
         for source, tests, fault in chosen:

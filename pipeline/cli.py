@@ -124,7 +124,7 @@ def main(arguments: Sequence[str] | None = None, after_imports: Callable[[], Non
         foreseen = isinstance(error, Refused | Stopped | OSError)
         if options.verbose or not foreseen:
             log(traceback.format_exc().rstrip())
-        storage = ". What was finished is kept: mend the storage, and run the job again"
+        storage = ". What was finished is kept: fix the storage, and run the job again"
         if foreseen:
             log(f"error: {str(error).rstrip('.')}{storage}." if isinstance(error, OSError) else f"error: {error}")
         return REFUSED if isinstance(error, Refused) else FAILED

@@ -1,4 +1,4 @@
-"""The faults that a user can mend. Each message says what, where, and what to do."""
+"""The faults that a user can fix. Each message says what, where, and what to do."""
 
 
 class Refused(Exception):

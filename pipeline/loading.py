@@ -1,4 +1,4 @@
-"""A prior from anywhere that a job's `model` may name."""
+"""The public `load_prior`: it adds MLflow and object stores to the sources of `networks.loading`."""
 
 from pathlib import Path
 

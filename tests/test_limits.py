@@ -395,7 +395,7 @@ def attempt(action, target, *arguments):
             return "Refused" if code == 2 else f"exit code {code}", said.getvalue()
         case "rows":
             found = find_measurements(list_input(source), tensor_columns(), None)
-            for each in read_measurements(found.layout, found.shares[0][0]):
+            for each in read_measurements(found.layout, found.shards[0][0]):
                 each.true_image(build_problem(each, None, None).x_shape)
         case "images":
             images = find_images(source)

@@ -1,4 +1,4 @@
-"""Typed text as a validated config."""
+"""Converting the strings that a user typed into a validated config."""
 
 import re
 from collections.abc import Mapping
@@ -61,7 +61,7 @@ def _prepared(annotation: Any, value: Any) -> Any:
 
 
 def _number(options: list[Any], text: str) -> Any:
-    """Given text, pydantic prefers str to int, takes 1.0 for the count and not the share, and refuses 1e5 steps."""
+    """Given text, pydantic prefers str to int, takes 1.0 for the count and not the fraction, and refuses 1e5 steps."""
     if int in options and _WHOLE.fullmatch(text):
         return int(text)
     if not _DECIMAL.fullmatch(text) or text.isdigit():

@@ -24,7 +24,7 @@ NOISE = Gaussian(sigma=0.05)
 
 class Tolerance(NamedTuple):
     loss: float
-    """A share of each step's loss."""
+    """A fraction of each step's loss."""
     pixels: float
     """The RMS difference, on [0, 1]."""
 

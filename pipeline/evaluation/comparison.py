@@ -22,7 +22,7 @@ class Comparison:
     champion: float
     challenger: float
     gain: float
-    """The share by which the challenger's error is lower."""
+    """The fraction by which the challenger's error is lower."""
     interval: tuple[float, float]
     """The gain's, at 95%."""
     images: int

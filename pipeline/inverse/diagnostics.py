@@ -1,4 +1,4 @@
-"""The reasons to doubt a result."""
+"""The flags on a result that fits its measurement poorly, or has a size that the prior does not know."""
 
 from torch import Tensor
 

@@ -68,8 +68,8 @@ def _interpolate(at: Tensor, knots: Tensor, values: Tensor) -> Tensor:
     """Each row of `values`, linear between the rising knots and constant beyond them."""
     above = torch.searchsorted(knots, at).clamp_max(len(knots) - 1)
     below = (above - 1).clamp_min(0)
-    share = (at - knots[below]) / (knots[above] - knots[below]).clamp_min(1e-12)
-    return values[:, below].lerp(values[:, above], share.clamp(0, 1))
+    fraction = (at - knots[below]) / (knots[above] - knots[below]).clamp_min(1e-12)
+    return values[:, below].lerp(values[:, above], fraction.clamp(0, 1))
 
 
 def _transform(x: Tensor, inverse: bool) -> Tensor:

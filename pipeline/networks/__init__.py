@@ -1,1 +1,1 @@
-"""The U-Net, EMA, saved priors and adapters for foreign checkpoints."""
+"""Priors: their architectures, how they are saved and loaded, and how they are made quick."""

@@ -1,4 +1,4 @@
-"""The prior that is built in, and those from local files and the Hugging Face Hub."""
+"""Loading the built-in prior, and those in local files or on the Hugging Face Hub, without Ray or MLflow."""
 
 import os
 from pathlib import Path

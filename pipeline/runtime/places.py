@@ -1,4 +1,4 @@
-"""Where a job may keep what it makes."""
+"""Checks that a job's outputs and MLflow's files go to storage that outlasts the job."""
 
 import os
 

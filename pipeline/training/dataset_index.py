@@ -18,7 +18,7 @@ from pipeline.runtime.cluster.datasets import stream_values
 from pipeline.runtime.cluster.events import EventQueue
 from pipeline.runtime.console import ProgressBar
 
-SHARE_IMAGES = 2048
+SHARD_IMAGES = 2048
 MAX_CLASSES = 100_000
 
 
@@ -94,9 +94,9 @@ def index_dataset(
 ) -> DatasetIndex:
     """`known` are the classes of a prior that is trained further."""
     readers, first = [], 0
-    for share in source.shares(min(SHARE_IMAGES, max(16, source.count // (2 * cores)))):
-        readers.append(partial(_scan, source.root, share, first, by_pixels))
-        first += len(share)
+    for shard in source.shards(min(SHARD_IMAGES, max(16, source.count // (2 * cores)))):
+        readers.append(partial(_scan, source.root, shard, first, by_pixels))
+        first += len(shard)
     scanned: list[_Scanned] = []
     with ProgressBar("Checking images", source.count, "images") as progress_bar:
         progress_bar.starting_workers()

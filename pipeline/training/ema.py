@@ -10,7 +10,7 @@ MAX_HALF_LIFE_IMAGES = 500_000
 
 
 def ema_decay(step: int, batch_size: int) -> float:
-    """The decay at step 1, 2, …: the half-life is a share of the images seen, as in EDM, so short runs work too."""
+    """The decay at step 1, 2, …: the half-life is a fraction of the images seen, as in EDM, so short runs work too."""
     half_life = min(MAX_HALF_LIFE_IMAGES, HALF_LIFE_SHARE * step * batch_size)
     return 0.5 ** (batch_size / half_life)
 

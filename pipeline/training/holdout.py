@@ -13,17 +13,17 @@ MAX_COMPARED = 10_000
 VALIDATED_SHARE, MAX_VALIDATED, LEAST_TO_VALIDATE = 0.02, 128, 32
 
 
-def split(images: DatasetIndex, share: float) -> tuple[DatasetIndex, DatasetIndex]:
-    """The training images and the held-out ones. A larger share holds out all that a smaller one does."""
-    held = images.keys() < share * 2.0**64
+def split(images: DatasetIndex, fraction: float) -> tuple[DatasetIndex, DatasetIndex]:
+    """The training images and the held-out ones. A larger fraction holds out all that a smaller one does."""
+    held = images.keys() < fraction * 2.0**64
     return images.where(~held), images.where(held, failures=False)
 
 
-def for_validation(images: DatasetIndex, share: float | None) -> tuple[DatasetIndex, DatasetIndex]:
-    """Like `split`, but of that share exactly. By default it is small, and of a small dataset, none."""
+def for_validation(images: DatasetIndex, fraction: float | None) -> tuple[DatasetIndex, DatasetIndex]:
+    """Like `split`, but of that fraction exactly. By default it is small, and of a small dataset, none."""
     keys = np.unique(images.keys())
     wanted = min(MAX_VALIDATED, math.ceil(VALIDATED_SHARE * len(keys))) if len(keys) >= LEAST_TO_VALIDATE else 0
-    count = min(len(keys) - 1, wanted if share is None else math.ceil(share * len(keys)))
+    count = min(len(keys) - 1, wanted if fraction is None else math.ceil(fraction * len(keys)))
     held = images.keys() < keys[count]
     return images.where(~held), images.where(held, failures=False)
 

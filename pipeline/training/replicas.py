@@ -1,4 +1,4 @@
-"""Keeping the workers' copies of the network alike, though their hardware is not."""
+"""Keeping the DDP ranks' weights and precision equal, even on unlike hardware."""
 
 import torch
 import torch.distributed as dist

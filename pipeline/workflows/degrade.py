@@ -25,7 +25,7 @@ from pipeline.workflows.common.operator_files import KERNEL, digests, read_given
 from pipeline.workflows.common.output_dir import Output
 from pipeline.workflows.common.summary import BatchSummary, headline
 
-SHARE = 1024
+SHARD_ROWS = 1024
 BATCH = 32
 _REMEDIES = {
     "kernel": "Set operator.sigma or kernel=FILE, or use operator.kind=motion_blur.",
@@ -80,7 +80,7 @@ def degrade(config: DegradeConfig) -> BatchSummary:
 
         with output.claimed(config, cluster, store, tracked=False):
             batching = Batching.of(BATCH, plan, source.count, store.stored)
-            readers = [partial(batching.pictures, source.root, share, by_path) for share in source.shares(SHARE)]
+            readers = [partial(batching.pictures, source.root, shard, by_path) for shard in source.shards(SHARD_ROWS)]
             progress_bar = ProgressBar("Degrading", source.count, "images")
             stats = run_pool(
                 readers,

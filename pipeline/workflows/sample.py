@@ -26,7 +26,7 @@ from pipeline.workflows.common.output_dir import Output
 from pipeline.workflows.common.summary import BatchSummary, publish
 
 SHOWN = 64
-SHARE = 65_536
+SHARD_ROWS = 65_536
 
 
 class SampleConfig(BatchConfig):
@@ -66,7 +66,9 @@ def sample(config: SampleConfig) -> BatchSummary:
 
         with output.claimed(config, cluster, store):
             batching, ids = Batching.of(config.batch_size, plan, config.count, store.stored), range(config.count)
-            readers = [partial(batching.draws, ids[at : at + SHARE], size[0] * size[1]) for at in ids[::SHARE]]
+            readers = [
+                partial(batching.draws, ids[at : at + SHARD_ROWS], size[0] * size[1]) for at in ids[::SHARD_ROWS]
+            ]
             rows = ResultRows(model.label, config.format)
             work = SampleTask(
                 config.sampler, size, label, index, config.guidance, config.likelihood, config.clip, config.seed, rows

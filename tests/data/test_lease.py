@@ -13,7 +13,7 @@ from pipeline.errors import Refused, Stopped
 
 @pytest.fixture
 def take(tmp_path, monkeypatch):
-    monkeypatch.setattr(module, "PULSE_SECONDS", 0.02)
+    monkeypatch.setattr(module, "HEARTBEAT_SECONDS", 0.02)
     return lambda log=print: leased(Location.parse(str(tmp_path), "output"), "output", log)
 
 
@@ -30,10 +30,10 @@ def test_a_living_holder_keeps_its_lease_long_past_the_expiry(take, monkeypatch,
 def test_a_silent_holder_is_taken_over_and_stops_when_it_wakes_up_even_after_the_other_has_gone(
     take, monkeypatch, tmp_path
 ):
-    monkeypatch.setattr(module, "PULSE_SECONDS", 1000)
+    monkeypatch.setattr(module, "HEARTBEAT_SECONDS", 1000)
     with take() as sleeper:
-        (pulse,) = tmp_path.glob("*.pulse")
-        os.utime(pulse, (time.time() - 21,) * 2)
+        (heartbeat,) = tmp_path.glob("*.pulse")
+        os.utime(heartbeat, (time.time() - 21,) * 2)
         with take() as second:
             with pytest.raises(Stopped, match="no longer this job's"):
                 sleeper.confirm()

@@ -22,7 +22,7 @@ def find(path, limit=None):
 
 def read(path, limit=None):
     found = find(path, limit)
-    return [row for share in found.shares for chunk in share for row in read_measurements(found.layout, chunk)]
+    return [row for shard in found.shards for chunk in shard for row in read_measurements(found.layout, chunk)]
 
 
 def read_one(tmp_path, **columns):
@@ -157,4 +157,4 @@ def test_a_file_that_is_rewritten_during_a_job_stops_it(tmp_path):
     found = find(tmp_path)
     write_rows(tmp_path / "a.parquet", [ROW | {"id": each} for each in "zabc"], row_group_size=2)
     with pytest.raises(Stopped, match=r"a\.parquet was rewritten"):
-        list(read_measurements(found.layout, found.shares[0][1]))
+        list(read_measurements(found.layout, found.shards[0][1]))

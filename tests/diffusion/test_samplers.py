@@ -37,7 +37,7 @@ ALPHA_BARS = [1.0, *(1 - BETAS).cumprod(0).tolist()]
 
 
 def end_of_walk(sampler, denoiser, sde, x, times, noise=lambda like: Z):
-    *_, last = sampler.walk(denoiser, sde, x, times, noise)
+    *_, last = sampler.trajectory(denoiser, sde, x, times, noise)
     return last
 
 
@@ -89,7 +89,7 @@ def test_every_sampler_recovers_the_mixture(sampler, shape, count, sde):
 def test_sde_and_ode_have_the_true_marginals_at_intermediate_times(sde):
     times = sde.power_grid(200)
     start = sde.start_std * normal(3000, *MIXTURE.shape, seed=1)
-    paths = [list(each.walk(MIXTURE, sde, start, times[:160], seeded())) for each in (EulerMaruyama(), Heun())]
+    paths = [list(each.trajectory(MIXTURE, sde, start, times[:160], seeded())) for each in (EulerMaruyama(), Heun())]
     for step in (70, 120, 155):
         mu, sigma = sde.mu(times[step + 1]), sde.sigma(times[step + 1])
         # The sum of a row's four values, halved, is a mixture on the line with the same widths.

@@ -166,7 +166,7 @@ def lost_storage_stops_a_job_with_one_message(stack):
     stack.kill("s3")
     code, log = stack.finish("lost")
     assert code == 1
-    assert "mend the storage, and run the job again" in log
+    assert "fix the storage, and run the job again" in log
     assert "Traceback" not in log
 
 

@@ -14,6 +14,6 @@ def never_waiting():
 
 
 def assert_near(on_gpu, on_cpu, tolerance=1e-4):
-    """To this share of the CPU's largest value."""
+    """To this fraction of the CPU's largest value."""
     assert on_gpu.is_cuda
     torch.testing.assert_close(on_gpu.cpu(), on_cpu, rtol=0, atol=tolerance * on_cpu.abs().max().item())

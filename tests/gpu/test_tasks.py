@@ -57,7 +57,7 @@ def assert_same_images(pairs):
 def test_restoring_measurements(cuda, tmp_path, samples):
     file = write_rows(tmp_path / "a.parquet", [noisy_row(index, index) for index in range(2)])
     found = find_measurements(list_input(Location.parse(str(file), "input")), [], None)
-    rows = list(read_measurements(found.layout, found.shares[0][0]))
+    rows = list(read_measurements(found.layout, found.shards[0][0]))
     assert_same_images(on_both(cuda, RestoreRowsTask(Auto(steps=1), Blur(sigma=0.5), None, 0, ROWS, samples), rows))
 
 

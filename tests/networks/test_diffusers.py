@@ -94,7 +94,7 @@ def test_ancestral_step_equals_diffusers(tmp_path, variance):
     scheduler = diffusers.DDPMScheduler(20, 0.01, 0.5, variance_type=variance, clip_sample=False)
     unet = save_diffusers(tmp_path, scheduler, out_channels=6 if variance == "learned_range" else 3)
     prior, times = load_prior(tmp_path), torch.tensor([3, 2], dtype=torch.float64) / 20
-    (ours,) = Ancestral().walk(prior, prior.card.sde, X, times, lambda like: normal(*like.shape, seed=1))
+    (ours,) = Ancestral().trajectory(prior, prior.card.sde, X, times, lambda like: normal(*like.shape, seed=1))
     assert_near(ours, scheduler.step(unet(X, 2).sample, 2, X, torch.Generator().manual_seed(1)).prev_sample)
 
 

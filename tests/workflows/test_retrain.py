@@ -49,7 +49,7 @@ def test_a_holdout_that_leaves_too_little_is_refused(folder, capsys):
     assert main(arguments(folder, "holdout=0,1")) == 2
     assert re.match("error: holdout .*0,1 does not exist", capsys.readouterr().err)
     assert main(arguments(folder, "holdout=10")) == 2
-    assert "a share between 0 and 1" in capsys.readouterr().err
+    assert "a fraction between 0 and 1" in capsys.readouterr().err
 
 
 def the_first_version_becomes_the_champion(folder):

@@ -88,7 +88,7 @@ class Layout(NamedTuple):
 @dataclass(frozen=True)
 class MeasurementSet:
     layout: Layout
-    shares: list[list[Chunk]]
+    shards: list[list[Chunk]]
     """Row groups in order, in lists that are worth a task each."""
     columns: frozenset[str]
     """The known columns that any file has."""
@@ -97,7 +97,7 @@ class MeasurementSet:
 
     @property
     def count(self) -> int:
-        return sum(chunk.rows for share in self.shares for chunk in share)
+        return sum(chunk.rows for shard in self.shards for chunk in shard)
 
 
 def _known(tensors: Collection[str]) -> list[str]:
@@ -110,7 +110,7 @@ def find_measurements(listing: Listing, tensors: Collection[str], limit: int | N
     names = Listing(listing.root, list(filter(is_parquet, listing.names))).in_utf8().names
     source, total = listing.root / names[0] if len(names) == 1 else listing.root, 0
     id_columns, carried, columns = {}, [], set()
-    shares: list[list[Chunk]] = []
+    shards: list[list[Chunk]] = []
     held = math.inf
     left = math.inf if limit is None else limit
     for name in names:
@@ -127,13 +127,13 @@ def find_measurements(listing: Listing, tensors: Collection[str], limit: int | N
                 metadata = reader.metadata.row_group(group)
                 rows = int(min(metadata.num_rows, left))
                 if rows and held >= 1:
-                    shares.append([])
+                    shards.append([])
                     held = 0
                 if rows:
-                    shares[-1].append(Chunk(name, group, rows=rows, stamp=now))
+                    shards[-1].append(Chunk(name, group, rows=rows, stamp=now))
                 held += max(rows / SHARE_ROWS, group_bytes(metadata) / SHARE_BYTES)
                 left -= rows
-    if not shares:
+    if not shards:
         raise Refused(f"input {source} has no rows. Give Parquet files with measurements in them.")
     id_type = check_ids(listing.root, id_columns)
     try:
@@ -141,7 +141,7 @@ def find_measurements(listing: Listing, tensors: Collection[str], limit: int | N
     except pa.ArrowException as error:
         raise Refused(f"input {source}: its files disagree on a column ({error}). Give it one type.") from error
     nullable = pa.schema([pa.field(each.name, each.type) for each in unified])
-    return MeasurementSet(Layout(listing.root, id_type, tuple(tensors), nullable), shares, frozenset(columns), total)
+    return MeasurementSet(Layout(listing.root, id_type, tuple(tensors), nullable), shards, frozenset(columns), total)
 
 
 def _check_schema(file: Location, schema: pa.Schema, tensors: Collection[str]) -> dict[str, str]:
@@ -161,7 +161,7 @@ def look_up(measurements: MeasurementSet, ids: Collection[RowId]) -> dict[RowId,
     """The rows with these ids. Only the row groups that hold one are read."""
     layout = measurements.layout
     found: dict[RowId, Measurement] = {}
-    for chunk in (chunk for share in measurements.shares for chunk in share):
+    for chunk in (chunk for shard in measurements.shards for chunk in shard):
         if len(found) == len(ids):
             break
         with open_parquet(layout.root / chunk.name) as reader:

@@ -74,17 +74,17 @@ class ImageSource:
             limit -= chunk.rows
         return ImageSource(self.root, chunks, self.notes)
 
-    def shares(self, images: int) -> list[list[Chunk]]:
+    def shards(self, images: int) -> list[list[Chunk]]:
         """The chunks in order, in lists of about that many images."""
-        shares: list[list[Chunk]] = []
+        shards: list[list[Chunk]] = []
         held = images
         for chunk in self.chunks:
             if held >= images:
-                shares.append([])
+                shards.append([])
                 held = 0
-            shares[-1].append(chunk)
+            shards[-1].append(chunk)
             held += chunk.rows
-        return shares
+        return shards
 
 
 def find_images(source: Location, without: Location | None = None) -> ImageSource:

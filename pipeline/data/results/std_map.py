@@ -1,4 +1,4 @@
-"""A spread map as it is kept in `details`: an 8-bit grey PNG in base64, and the value that white stands for."""
+"""Storing each pixel's standard deviation over several draws, as a base64 PNG and the value that white stands for."""
 
 import base64
 from collections.abc import Mapping
@@ -22,5 +22,5 @@ def pack_spread(spread: np.ndarray) -> dict[str, Any]:
 
 
 def spread_picture(packed: Mapping[str, Any]) -> np.ndarray:
-    """(1, H, W), as a share of its `max`."""
+    """(1, H, W), as a fraction of its `max`."""
     return decode(base64.b64decode(packed["png"]))

@@ -1,8 +1,8 @@
 """One job at a time in a folder, on storage that has no locks. docs/operations.md states what this does not cover.
 
-A holder keeps two files: a claim, written once, and a pulse, written again and again. Whoever finds only stale pulses
-deletes their claims, and a holder whose claim is gone stops. Each side writes before it reads, so at least one of two
-sees the other. Ages are differences between the storage's own file times, so the jobs' clocks need not agree.
+A holder keeps two files: a claim, written once, and a heartbeat, written again and again. Whoever finds only stale
+heartbeats deletes their claims, and a holder whose claim is gone stops. Each side writes before it reads, so at least
+one of two sees the other. Ages are differences between the storage's own file times, so clocks need not agree.
 """
 
 import math
@@ -19,13 +19,13 @@ from pyarrow.fs import FileSelector
 from pipeline.data.storage.location import Location
 from pipeline.errors import Refused, Stopped
 
-PULSE_SECONDS = 2.0
+HEARTBEAT_SECONDS = 2.0
 EXPIRY_SECONDS = 20.0
 WAIT_SECONDS = 45.0
 REWRITE_SECONDS = 1.5
-"""Google Cloud Storage takes one write a second to a name, so on an object store a pulse this young is left alone."""
+"""Google Cloud Storage takes one write a second to a name, so on object stores a younger heartbeat is kept."""
 _PULSING = threading.Lock()
-_PREFIX, _CLAIM, _PULSE = ".lease-", ".claim", ".pulse"
+_PREFIX, _CLAIM, _HEARTBEAT = ".lease-", ".claim", ".pulse"
 
 
 class Lease:
@@ -36,19 +36,19 @@ class Lease:
         self._take_new_name()
 
     def _take_new_name(self) -> None:
-        self._name, self._pulsed = _PREFIX + uuid.uuid4().hex, -math.inf
-        self.claim, self._pulse = self._folder / (self._name + _CLAIM), self._folder / (self._name + _PULSE)
+        self._name, self._last_heartbeat = _PREFIX + uuid.uuid4().hex, -math.inf
+        self.claim, self._heartbeat = self._folder / (self._name + _CLAIM), self._folder / (self._name + _HEARTBEAT)
 
-    def _write_pulse(self) -> None:
+    def _write_heartbeat(self) -> None:
         with _PULSING:
-            if not (self._folder.scheme and 0 <= time.time() - self._pulsed < REWRITE_SECONDS):
+            if not (self._folder.scheme and 0 <= time.time() - self._last_heartbeat < REWRITE_SECONDS):
                 began = time.time()
-                self._pulse.write(self._host)
-                self._pulsed = began
+                self._heartbeat.write(self._host)
+                self._last_heartbeat = began
 
     def confirm(self) -> None:
         """Call this just before each change to what the lease guards."""
-        self._write_pulse()
+        self._write_heartbeat()
         self.check()
 
     def check(self) -> None:
@@ -61,17 +61,17 @@ class Lease:
 
     def _others(self) -> tuple[list[Location], list[Location]]:
         """Other jobs' unexpired heartbeats, and all their lease files with the claims first."""
-        self._write_pulse()
+        self._write_heartbeat()
         listed = self._folder.filesystem.get_file_info(FileSelector(self._folder.path))
         times = {each.base_name: each.mtime_ns for each in listed if each.is_file}
-        oldest = times.get(self._pulse.name, 0) - EXPIRY_SECONDS * 1e9
+        oldest = times.get(self._heartbeat.name, 0) - EXPIRY_SECONDS * 1e9
         names = [name for name in times if name.startswith(_PREFIX) and not name.startswith(self._name)]
-        names.sort(key=lambda name: name.endswith(_PULSE))
-        live = [self._folder / name for name in names if name.endswith(_PULSE) and times[name] > oldest]
+        names.sort(key=lambda name: name.endswith(_HEARTBEAT))
+        live = [self._folder / name for name in names if name.endswith(_HEARTBEAT) and times[name] > oldest]
         return live, [self._folder / name for name in names]
 
     def _try(self) -> list[Location]:
-        """Take the lease, or give the pulses that are in the way."""
+        """Take the lease, or give the heartbeats that are in the way."""
         live, files = self._others()
         if not live:
             self.after_crash |= any(file.name.endswith(_CLAIM) for file in files)
@@ -87,11 +87,11 @@ class Lease:
 
     def _release(self) -> None:
         self.claim.discard()
-        self._pulse.discard()
+        self._heartbeat.discard()
 
     def _beat(self, leaving: threading.Event) -> None:
         with suppress(Stopped):
-            while not leaving.wait(PULSE_SECONDS):
+            while not leaving.wait(HEARTBEAT_SECONDS):
                 # The job finds lost storage by itself, at its next write.
                 with suppress(OSError):
                     self.confirm()
@@ -109,7 +109,7 @@ def leased(folder: Location, what: str, log: Callable[[str], None]) -> Iterator[
                 if time.monotonic() > deadline:
                     raise Refused(f"{what} is in use by a running job{_where(live[0])}. Wait for it, or stop it.")
                 # At random, or two that began together would keep making way for each other.
-                time.sleep(random.uniform(0.2, 1) * PULSE_SECONDS / 2)
+                time.sleep(random.uniform(0.2, 1) * HEARTBEAT_SECONDS / 2)
         thread.start()
         yield lease
     finally:
@@ -120,8 +120,8 @@ def leased(folder: Location, what: str, log: Callable[[str], None]) -> Iterator[
             lease._release()
 
 
-def _where(pulse: Location) -> str:
+def _where(heartbeat: Location) -> str:
     try:
-        return f" on {pulse.read(255).decode(errors='replace')}"
+        return f" on {heartbeat.read(255).decode(errors='replace')}"
     except OSError:
         return ""

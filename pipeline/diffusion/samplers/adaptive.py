@@ -117,7 +117,9 @@ class Adaptive(Sampler):
     def times(self, sde: Process) -> Tensor:
         return sde.power_grid(self.steps + 1)
 
-    def walk(self, denoiser: Denoiser, sde: Process, x: Tensor, times: Tensor, noise: NoiseSource) -> Iterator[Tensor]:
+    def trajectory(
+        self, denoiser: Denoiser, sde: Process, x: Tensor, times: Tensor, noise: NoiseSource
+    ) -> Iterator[Tensor]:
         def derivative(noisy: Tensor, sigma: Tensor) -> Tensor:
             return (noisy - denoiser(noisy, sigma)) / per_row(sigma)
 

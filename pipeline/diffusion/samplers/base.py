@@ -13,7 +13,7 @@ from pipeline.diffusion.sde import Coefficients, Process
 from pipeline.settings import Settings
 
 OnProgress = Callable[[float], None]
-"""Told the share of the work that is done."""
+"""Is called with the fraction of the work that is done."""
 
 MAX_STEPS = 100_000
 
@@ -34,7 +34,9 @@ class Sampler(Settings):
         return sde.grid(self.steps)
 
     @abstractmethod
-    def walk(self, denoiser: Denoiser, sde: Process, x: Tensor, times: Tensor, noise: NoiseSource) -> Iterator[Tensor]:
+    def trajectory(
+        self, denoiser: Denoiser, sde: Process, x: Tensor, times: Tensor, noise: NoiseSource
+    ) -> Iterator[Tensor]:
         """From x_t at times[0], yield x_t at each later entry of `times`."""
 
     @torch.no_grad()
@@ -44,12 +46,12 @@ class Sampler(Settings):
         sde: Process,
         like: Tensor,
         noise: NoiseSource = torch.randn_like,
-        on_progress: OnProgress = lambda share: None,
+        on_progress: OnProgress = lambda fraction: None,
     ) -> Tensor:
         """Images with the shape, type and device of `like`, starting from the process's own prior."""
         times = self.times(sde)
         x = start = sde.start_std * noise(like)
-        for done, state in enumerate(self.walk(denoiser, sde, start, times, noise), start=1):
+        for done, state in enumerate(self.trajectory(denoiser, sde, start, times, noise), start=1):
             x = state
             on_progress(done / len(times))
         (last,) = sde.along(times[-1:])

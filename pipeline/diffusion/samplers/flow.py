@@ -36,7 +36,9 @@ class Euler(PowerSpaced):
     kind: Literal["euler"] = "euler"
     steps: int = steps_field(100)
 
-    def walk(self, denoiser: Denoiser, sde: Process, x: Tensor, times: Tensor, noise: NoiseSource) -> Iterator[Tensor]:
+    def trajectory(
+        self, denoiser: Denoiser, sde: Process, x: Tensor, times: Tensor, noise: NoiseSource
+    ) -> Iterator[Tensor]:
         for now, after in pairwise(sde.along(times)):
             noisy = x / now.mu
             x = after.mu * (noisy + (after.sigma - now.sigma) * slope(denoiser, noisy, now.sigma))
@@ -49,7 +51,9 @@ class Heun(PowerSpaced):
     kind: Literal["heun"] = "heun"
     steps: int = steps_field(18)
 
-    def walk(self, denoiser: Denoiser, sde: Process, x: Tensor, times: Tensor, noise: NoiseSource) -> Iterator[Tensor]:
+    def trajectory(
+        self, denoiser: Denoiser, sde: Process, x: Tensor, times: Tensor, noise: NoiseSource
+    ) -> Iterator[Tensor]:
         for now, after in pairwise(sde.along(times)):
             noisy, step = x / now.mu, after.sigma - now.sigma
             first = slope(denoiser, noisy, now.sigma)
@@ -65,7 +69,9 @@ class DDIM(Sampler):
     steps: int = steps_field(50)
     eta: float = Field(0.0, ge=0, le=1, description="Fresh noise in each step: 0 is none, and 1 is ancestral sampling.")
 
-    def walk(self, denoiser: Denoiser, sde: Process, x: Tensor, times: Tensor, noise: NoiseSource) -> Iterator[Tensor]:
+    def trajectory(
+        self, denoiser: Denoiser, sde: Process, x: Tensor, times: Tensor, noise: NoiseSource
+    ) -> Iterator[Tensor]:
         for now, after in pairwise(sde.along(times)):
             noisy = x / now.mu
             x0 = denoiser(noisy, level(x, now.sigma))
@@ -83,7 +89,9 @@ class DPMSolver(PowerSpaced):
     kind: Literal["dpm_solver"] = "dpm_solver"
     steps: int = steps_field(25)
 
-    def walk(self, denoiser: Denoiser, sde: Process, x: Tensor, times: Tensor, noise: NoiseSource) -> Iterator[Tensor]:
+    def trajectory(
+        self, denoiser: Denoiser, sde: Process, x: Tensor, times: Tensor, noise: NoiseSource
+    ) -> Iterator[Tensor]:
         earlier: tuple[Tensor, float] | None = None
         for now, after in pairwise(sde.along(times)):
             noisy, step = x / now.mu, math.log(now.sigma / after.sigma)

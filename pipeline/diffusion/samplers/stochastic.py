@@ -49,7 +49,9 @@ class EulerMaruyama(Sampler):
     kind: Literal["euler_maruyama"] = "euler_maruyama"
     steps: int = steps_field(500)
 
-    def walk(self, denoiser: Denoiser, sde: Process, x: Tensor, times: Tensor, noise: NoiseSource) -> Iterator[Tensor]:
+    def trajectory(
+        self, denoiser: Denoiser, sde: Process, x: Tensor, times: Tensor, noise: NoiseSource
+    ) -> Iterator[Tensor]:
         for now, after in pairwise(sde.along(times)):
             x = euler_maruyama_step(denoiser, x, now, after.t - now.t, noise(x))
             yield x
@@ -70,7 +72,9 @@ class Ancestral(Sampler):
     kind: Literal["ancestral"] = "ancestral"
     steps: int = steps_field(250)
 
-    def walk(self, denoiser: Denoiser, sde: Process, x: Tensor, times: Tensor, noise: NoiseSource) -> Iterator[Tensor]:
+    def trajectory(
+        self, denoiser: Denoiser, sde: Process, x: Tensor, times: Tensor, noise: NoiseSource
+    ) -> Iterator[Tensor]:
         fixed = fixed_variance(sde, times)
         for now, after in pairwise(sde.along(times)):
             x = after.mu * _ancestral_move(denoiser, x, now, after, fixed, noise(x))
@@ -84,7 +88,9 @@ class PredictorCorrector(Sampler):
     steps: int = steps_field(250)
     snr: float = Field(0.16, gt=0, le=1, description="The Langevin step's signal-to-noise ratio, which sets its size.")
 
-    def walk(self, denoiser: Denoiser, sde: Process, x: Tensor, times: Tensor, noise: NoiseSource) -> Iterator[Tensor]:
+    def trajectory(
+        self, denoiser: Denoiser, sde: Process, x: Tensor, times: Tensor, noise: NoiseSource
+    ) -> Iterator[Tensor]:
         fixed = fixed_variance(sde, times)
         for now, after in pairwise(sde.along(times)):
             predicted = _ancestral_move(denoiser, x, now, after, fixed, noise(x))

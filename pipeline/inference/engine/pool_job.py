@@ -1,4 +1,4 @@
-"""What a pool has to do, and what it has done so far. It passes from one pool to the next."""
+"""The description and the statistics of a batch job, which carry over when its pool of workers is replaced."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""A reader as a Ray Data task. These start sooner without torch, so nothing here imports it."""
+"""Running an input's reader as a Ray Data task. Nothing here imports torch, so that such tasks start sooner."""
 
 from collections.abc import Iterator
 from functools import partial

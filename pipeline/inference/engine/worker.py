@@ -104,7 +104,7 @@ class Worker:
             else:
                 try:
                     return self._work(
-                        rows, WorkerContext(self._prior, self._device, lambda share: self._report(share, rows))
+                        rows, WorkerContext(self._prior, self._device, lambda fraction: self._report(fraction, rows))
                     )
                 except (OSError, Refused):
                     # Storage and settings are no row's fault.
@@ -127,7 +127,7 @@ class Worker:
         except RuntimeError as error:
             self._link.abandon(error)
 
-    def _report(self, share: float, rows: Sequence[Any]) -> None:
+    def _report(self, fraction: float, rows: Sequence[Any]) -> None:
         if time.monotonic() - self._posted > POLL_SECONDS:
             self._posted = time.monotonic()
-            self._link.progress(self._name, self.done + share * len(rows))
+            self._link.progress(self._name, self.done + fraction * len(rows))

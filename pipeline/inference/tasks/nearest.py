@@ -19,7 +19,7 @@ from pipeline.runtime.console import ProgressBar
 
 MAX_SIDE = 64
 """Larger images are compared at this size."""
-SHARE, _AT_ONCE = 8192, 256
+SHARD_ROWS, _AT_ONCE = 8192, 256
 
 
 class Neighbour(NamedTuple):
@@ -79,7 +79,7 @@ def nearest(
     """
     shared, best, done = ray.put(queries) if cores else queries, list[Neighbour](), 0
     failures: list[tuple[str, str]] = []
-    readers = [partial(_search, source.root, share, shared, side) for share in source.shares(SHARE)]
+    readers = [partial(_search, source.root, shard, shared, side) for shard in source.shards(SHARD_ROWS)]
     with ProgressBar("Searching the training images", source.count, "images") as progress_bar:
         parts = stream_values(readers, cores, EventQueue()) if cores else (each for read in readers for each in read())
         for found, count, failed in parts:

@@ -96,7 +96,7 @@ def _with_channel(shape: tuple[int, ...]) -> tuple[int, ...]:
 def _check_values(problem: Problem, trial: Tensor) -> None:
     y = problem.seen(problem.y)
     if not y.isfinite().all():
-        raise BadRow(f"y holds NaN, null or infinite values ({int((~y.isfinite()).sum()):,}). Mask them, or mend them.")
+        raise BadRow(f"y holds NaN, null or infinite values ({int((~y.isfinite()).sum()):,}). Mask them, or fix them.")
     possible = problem.mean(trial.double().square() + problem.variance(y)).sqrt()
     if problem.mean(y.double().square()).sqrt() > MAX_OVERSHOOT * possible:
         raise BadRow(

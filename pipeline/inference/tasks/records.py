@@ -1,4 +1,4 @@
-"""The cells of a result row."""
+"""Building the record that a task returns for a row: its image, its details, or its failure."""
 
 import hashlib
 import json

@@ -134,11 +134,11 @@ def _blocks(y: Tensor, observed: Tensor) -> _Blocks:
 
 
 def _variance_left(clipped: Tensor) -> Tensor:
-    """The variance of a standard normal when this share of it is clipped at one end."""
-    share = clipped.clamp(1e-6, 0.5)
-    edge = torch.special.ndtri(share)
+    """The variance of a standard normal when this fraction of it is clipped at one end."""
+    fraction = clipped.clamp(1e-6, 0.5)
+    edge = torch.special.ndtri(fraction)
     density = (-edge.square() / 2).exp() / math.sqrt(2 * math.pi)
-    return share * edge**2 + (1 - share) + edge * density - (share * edge + density) ** 2
+    return fraction * edge**2 + (1 - fraction) + edge * density - (fraction * edge + density) ** 2
 
 
 def _measure(blocks: _Blocks) -> tuple[Gaussian | Grain, float]:

@@ -16,7 +16,7 @@ from pipeline.inverse.operators.colour import luma
 
 _LONGEST_SIDE = 65_500  # libjpeg's limit
 _RAMP = 0.25
-"""The share of each quantisation step over which the model climbs from one level to the next."""
+"""The fraction of each quantisation step over which the model climbs from one level to the next."""
 
 
 class Jpeg(Operator):

@@ -19,7 +19,7 @@ from pipeline.inverse.spectrum import Spectrum
 
 _FIRST_LEVEL, _LAST_LEVEL, _LAST_ODE_LEVEL = 100.0, 0.1, 0.01
 _LAST_RATE = 0.01
-"""The paper's δ: Langevin steps shrink linearly to this share of their first size."""
+"""The paper's δ: Langevin steps shrink linearly to this fraction of their first size."""
 _TAU = 0.2
 """The likelihood's standard deviation over the noise's. The paper weighs its noise of 0.05 as if it were 0.01."""
 

@@ -15,7 +15,7 @@ from pipeline.networks.prior import Prior
 LEAST_BF16_PARAMETERS = 300_000
 """On a CPU, a smaller network loses as much in casts as it gains."""
 MOST_MEMORY_FOR_SPEED = 0.25
-"""The share of the free memory that transformed kernels may take."""
+"""The fraction of the free memory that transformed kernels may take."""
 
 
 def set_up_cuda() -> None:

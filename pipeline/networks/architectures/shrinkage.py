@@ -21,7 +21,7 @@ from pipeline.networks.architectures.unet import Conditioned, Level, UNetArchite
 _EMBEDDING = 64
 _LARGEST_INPUT = 6.0
 _THRESHOLD, _SLOPE, _GAIN = 2.5, 1.3, 4.0
-"""At first, the share sigmoid(threshold - slope ln(1 + c²)) of a coefficient c counts as noise."""
+"""At first, the fraction sigmoid(threshold - slope ln(1 + c²)) of a coefficient c counts as noise."""
 _FADING = 3.0
 """Above this level, which training seldom visits, little but the blocks' means is kept. Any error grows with σ."""
 _MAX_EMBEDDED_SIGMA = 6.0

@@ -50,7 +50,7 @@ def _check_address(address: str) -> None:
         parts = urlsplit("//" + address)
         socket.create_connection((parts.hostname, parts.port or 0), timeout=5).close()
     except (OSError, ValueError) as error:
-        raise Refused(f"RAY_ADDRESS is {address}, where no Ray answers ({error}). Mend it, or unset it.") from error
+        raise Refused(f"RAY_ADDRESS is {address}, where no Ray answers ({error}). Fix it, or unset it.") from error
 
 
 class Cluster:

@@ -33,13 +33,13 @@ class _Readers(Datasource):
         return [ReadTask(reader, unknown) for reader in self._readers]
 
 
-def stream(readers: Sequence[Callable[[], Iterable[pa.Table]]], at_once: int) -> Dataset:
-    """A lazy dataset with one task for each reader. Each that runs `at_once` costs a process, and its imports."""
+def stream(readers: Sequence[Callable[[], Iterable[pa.Table]]], concurrency: int) -> Dataset:
+    """A lazy dataset with one task for each reader. Each concurrent task costs a process, and its imports."""
     dataset = ray.data.read_datasource(
         _Readers(readers),
         override_num_blocks=len(readers),
         num_cpus=READER_CPUS,
-        compute=TaskPoolStrategy(size=at_once),
+        compute=TaskPoolStrategy(size=concurrency),
     )
     context: DataContext = dataset.context
     context.enable_progress_bars = False
@@ -87,9 +87,9 @@ class _Actor:
 
 
 def _produce(
-    readers: Sequence[Callable[[], Iterable[object]]], at_once: int, events: EventQueue, pool: Pool | None
+    readers: Sequence[Callable[[], Iterable[object]]], concurrency: int, events: EventQueue, pool: Pool | None
 ) -> Iterator[bytes]:
-    dataset = stream([partial(_packed, reader, number, events) for number, reader in enumerate(readers)], at_once)
+    dataset = stream([partial(_packed, reader, number, events) for number, reader in enumerate(readers)], concurrency)
     # Ray Data would merge blocks up to this size, and a small input would then reach one worker only.
     dataset.context.target_max_block_size = 1
     if pool:
@@ -112,11 +112,11 @@ def _produce(
 
 def stream_values(
     readers: Sequence[Callable[[], Iterable[object]]],
-    at_once: int,
+    concurrency: int,
     events: EventQueue,
     pool: Pool | None = None,
     tick: Callable[[], None] = lambda: None,
 ) -> Generator[Any, None, None]:
     """What the readers yield, or what the pool makes of it, in any order. Each value is a task of its own."""
-    with closing(supervised(partial(_produce, readers, at_once, events, pool), tick)) as values:
+    with closing(supervised(partial(_produce, readers, concurrency, events, pool), tick)) as values:
         yield from map(pickle.loads, values)

@@ -1,4 +1,4 @@
-"""Finding the prior that `model` names. MLflow takes seconds to import, so only its own names import it."""
+"""Resolving `model` to a pinned prior. MLflow is slow to import, so only `models:` and `runs:` names import it."""
 
 from dataclasses import dataclass
 

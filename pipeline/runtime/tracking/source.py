@@ -1,4 +1,4 @@
-"""Which scorepipe this is, for MLflow's records."""
+"""The git commit and the pip requirement of this installation, which MLflow's records name."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""What all jobs share: their common keys, and the start of their recipes."""
+"""The keys that all jobs have, and the set-up with which each job begins."""
 
 import os
 from abc import abstractmethod
@@ -33,7 +33,7 @@ SHOWN_FAILURES = 5
 ROWS_FAILED = 3
 
 
-def as_share(value: Any) -> Any:
+def as_fraction(value: Any) -> Any:
     """`5%` as 0.05, and anything else as it is."""
     return float(value[:-1]) / 100 if isinstance(value, str) and value.endswith("%") else value
 
@@ -70,13 +70,13 @@ class RayConfig(Config):
     worker_cores: PositiveInt = Field(4, description="With autoscale, the cores that each worker needs on its node.")
     plugins: tuple[str, ...] = Field((), description="Modules to import on every worker, such as your own operators.")
     max_failed_rows: Annotated[int, Field(ge=0)] | Annotated[float, Field(ge=0, le=1)] = Field(
-        0, description="How many rows or files may fail before the exit code is 3: a count, or a share such as 0.01."
+        0, description="How many rows or files may fail before the exit code is 3: a count, or a fraction such as 0.01."
     )
 
     @field_validator("max_failed_rows", mode="before")
     @classmethod
     def _percent(cls, value: Any) -> Any:
-        return as_share(value)
+        return as_fraction(value)
 
     @model_validator(mode="after")
     def _autoscale_knows_what_to_ask_for(self) -> Self:

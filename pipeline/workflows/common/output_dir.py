@@ -48,7 +48,7 @@ class Output:
     def is_new(self) -> bool:
         return not self._earlier
 
-    def apart(self, text: str, key: str) -> Location:
+    def external(self, text: str, key: str) -> Location:
         """Parse a place that the job reads, and refuse it if it lies inside the output."""
         source = Location.parse(text, key)
         if self.folder.holds(source) or self.folder.real().holds(source.real()):
@@ -57,14 +57,14 @@ class Output:
 
     def read_from(self, text: str) -> Location:
         """Parse the job's input, and record it as the one that this output belongs to."""
-        self._input = source = self.apart(text, "input")
+        self._input = source = self.external(text, "input")
         self._manifest["input"] = {"given": without_secrets(text), "resolved": str(source)}
         return source
 
     def check(
         self, settings: Mapping[str, Any], has_results: Callable[[], bool], implied: Mapping[str, Any] | None = None
     ) -> None:
-        """`settings` are those that change results. Where nothing has succeeded yet, they may still be mended.
+        """`settings` are those that change results. Where nothing has succeeded yet, they may still be fixed.
 
         `implied` are the values that outputs have which were stored before there was such a setting.
         """

@@ -36,7 +36,7 @@ from pipeline.workflows.evaluate.samples import (
 )
 from pipeline.workflows.train.session import find_external
 
-SHARE = 1024
+SHARD_ROWS = 1024
 USUAL_SAMPLES, MAX_COMPARED = 5000, 100_000
 
 
@@ -101,7 +101,7 @@ def evaluate(config: EvaluateConfig) -> BatchSummary:
 
         with output.claimed(config, cluster, None):
             batching = Batching.of(config.batch_size, plan, source.count).of_rows_with(size[0] * size[1])
-            readers = [partial(batching.pictures, source.root, share, False) for share in source.shares(SHARE)]
+            readers = [partial(batching.pictures, source.root, shard, False) for shard in source.shards(SHARD_ROWS)]
             work = ScoreTask(config.metrics, config.seed, size, features, thumbnails=bool(training))
             scores, stats = on_workers(readers, work, ProgressBar("Evaluating", source.count, "images"))
             findings, real, sections = work.findings(scores), [row for row in scores if "error" not in row], []
@@ -120,7 +120,7 @@ def evaluate(config: EvaluateConfig) -> BatchSummary:
                 if distances:
                     add_distances(findings, distances, samples, real)
                 if training:
-                    if cluster.engine == "auto" and training.count > SHARE:
+                    if cluster.engine == "auto" and training.count > SHARD_ROWS:
                         cluster.start_ray()
                     cores = plan.cores if cluster.engine == "ray" else None
                     sections.append(add_nearest(findings, training, samples, real, max(size), cores))

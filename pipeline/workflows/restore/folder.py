@@ -32,7 +32,7 @@ from pipeline.workflows.common.output_dir import Output
 from pipeline.workflows.common.summary import SummaryNotes
 from pipeline.workflows.restore.config import RestoreConfig
 
-SHARE = 512
+SHARD_ROWS = 512
 MEASURED_HEADERS = 200
 
 
@@ -40,7 +40,7 @@ class ArchiveInput:
     def __init__(self, config: RestoreConfig, listing: Listing, output: Output) -> None:
         self._config, self._folder, self._pixels = config, output.folder, 0
         masks = config.masks and without_outputs(
-            list_input(output.apart(config.masks, "masks"), output.folder, "masks")
+            list_input(output.external(config.masks, "masks"), output.folder, "masks")
         )
         self._archive = archive = find_archive(listing, masks or None)
         if config.format == "tensor":
@@ -72,8 +72,8 @@ class ArchiveInput:
         store.forget([each for each in known if restored_stem(each) not in present])
 
     def readers(self, batching: Batching) -> list[Reader]:
-        originals, starts = FolderReader(self._archive.root, self._archive.masks), range(0, self.count, SHARE)
-        return [partial(originals.pending, batching, self._scans[start : start + SHARE]) for start in starts]
+        originals, starts = FolderReader(self._archive.root, self._archive.masks), range(0, self.count, SHARD_ROWS)
+        return [partial(originals.pending, batching, self._scans[start : start + SHARD_ROWS]) for start in starts]
 
     def work(self, model: str) -> BatchTask:
         originals = FolderReader(self._archive.root, self._archive.masks)

@@ -42,13 +42,13 @@ class MeasurementInput:
         layout = self._found.layout
         self.count, self.schema = self._found.count, result_schema(layout.id_type, layout.carried)
         self.settings: dict[str, str] = {}
-        self.seen_by_workers = {"input": layout.root / self._found.shares[0][0].name}
+        self.seen_by_workers = {"input": layout.root / self._found.shards[0][0].name}
 
     def prepare(self, store: RowStore, card: PriorConfig) -> None:
         """Do nothing: measurements have no copies on storage that could have gone missing."""
 
     def readers(self, batching: Batching) -> list[Reader]:
-        return [partial(batching.measurements, self._found.layout, share) for share in self._found.shares]
+        return [partial(batching.measurements, self._found.layout, shard) for shard in self._found.shards]
 
     def work(self, model: str) -> BatchTask:
         config = self._config

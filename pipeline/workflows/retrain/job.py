@@ -31,7 +31,7 @@ UNCHANGED: tuple[Decision, str, None] = ("unchanged", "the data and the settings
 
 class RetrainConfig(TrainConfig):
     holdout: Annotated[float, Field(gt=0, lt=1)] | PathOrUri = Field(
-        0.1, description="The share of `input` that is never trained on, or a place that holds such images."
+        0.1, description="The fraction of `input` that is never trained on, or a place that holds such images."
     )
     init: PathOrUri | None = Field(None, description="A model to start from while `name` has no champion.")
     validation: None = Field(None, description="Not for this job: validation_error is that of `holdout`.")
@@ -40,7 +40,7 @@ class RetrainConfig(TrainConfig):
     @classmethod
     def _a_number_is_a_share(cls, value: Any) -> Any:
         if (value := share_or_place(value, "between 0 and 1")) == 0:
-            raise ValueError("it is 0, but must be a share between 0 and 1, such as 0.1, or a place")
+            raise ValueError("it is 0, but must be a fraction between 0 and 1, such as 0.1, or a place")
         return value
 
 

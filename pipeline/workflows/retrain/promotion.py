@@ -25,7 +25,7 @@ from pipeline.workflows.train.config import TrainConfig
 from pipeline.workflows.train.session import TrainingSession
 
 ATTEMPT, DECISION, REASON, AGAINST = (f"scorepipe.{tag}" for tag in ("attempt", "decision", "reason", "against"))
-SHARE = 1024
+SHARD_ROWS = 1024
 
 Decision = Literal["unchanged", "first", "promoted", "rejected"]
 
@@ -36,16 +36,16 @@ def pin_champion(session: TrainingSession, name: str) -> Pinned | None:
 
 
 def _readers(images: DatasetIndex, batching: Batching) -> list[Reader]:
-    def shares() -> Iterator[dict[int, set[tuple[int, int]]]]:
-        for start in range(0, len(images), SHARE):
+    def shards() -> Iterator[dict[int, set[tuple[int, int]]]]:
+        for start in range(0, len(images), SHARD_ROWS):
             rows = defaultdict(set)
-            for index in range(start, min(len(images), start + SHARE)):
+            for index in range(start, min(len(images), start + SHARD_ROWS)):
                 rows[int(images.chunk[index])].add((int(images.row[index]), int(images.checksum[index])))
             yield rows
 
     return [
-        partial(batching.chosen_pictures, images.root, {images.chunk_at(chunk): rows for chunk, rows in share.items()})
-        for share in shares()
+        partial(batching.chosen_pictures, images.root, {images.chunk_at(chunk): rows for chunk, rows in shard.items()})
+        for shard in shards()
     ]
 
 

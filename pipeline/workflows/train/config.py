@@ -12,7 +12,7 @@ from pipeline.diffusion.sde import EDM, AnyProcess
 from pipeline.networks.architectures.presets import Preset
 from pipeline.settings import Settings
 from pipeline.training.learner import Optimiser
-from pipeline.workflows.common.config import IMAGES, PathOrUri, RayConfig, as_share
+from pipeline.workflows.common.config import IMAGES, PathOrUri, RayConfig, as_fraction
 
 COMPILED_STEPS = 2000
 FINE_TUNING = 10
@@ -25,9 +25,9 @@ Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]*$", max_length
 
 def share_or_place(value: Any, allowed: str) -> Any:
     with suppress(TypeError, ValueError):
-        value = float(as_share(value))
+        value = float(as_fraction(value))
     if isinstance(value, float) and not 0 <= value < 1:
-        raise ValueError(f"it is {value:g}, but must be a share {allowed}, such as 0.1, or a place")
+        raise ValueError(f"it is {value:g}, but must be a fraction {allowed}, such as 0.1, or a place")
     return value
 
 
@@ -67,7 +67,7 @@ class TrainConfig(RayConfig):
     )
     validation: Annotated[float, Field(ge=0, lt=1)] | PathOrUri | None = Field(
         None,
-        description="For validation_error: a share of `input` to hold out, 0 for none, or a place with other images. "
+        description="For validation_error: a fraction of `input` to hold out, 0 for none, or a place with others. "
         "By default 2%, 128 images at most, and none of fewer than 32.",
     )
     network: Network = Network()

@@ -28,7 +28,7 @@ def train(config: TrainConfig) -> TrainSummary:
             held_out = index_dataset(apart, False, session.plan.cores)
             images = holdout.apart_from(images, held_out)
             if not len(images):
-                raise Refused(f"validation {apart.root} holds every image of input. Give other images, or a share.")
+                raise Refused(f"validation {apart.root} holds every image of input. Give other images, or a fraction.")
         else:
             images, held_out = holdout.for_validation(
                 images, None if config.validation is None else float(config.validation)

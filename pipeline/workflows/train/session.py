@@ -132,7 +132,7 @@ class TrainingSession:
             told = "{} cannot be read, such as {}: {}".format(count(lost, "image"), *images.failures[0]).rstrip(".")
             # Training on what is left would cost as much as on all, and the result could become the champion.
             if lost > len(images) and unreadable(config, images)["too_many_failed"]:
-                raise Refused(f"{told}. That is most of input. Mend them, or raise max_failed_rows.")
+                raise Refused(f"{told}. That is most of input. Fix them, or raise max_failed_rows.")
             log(f"{told}. Going on with the rest.")
         return images
 
