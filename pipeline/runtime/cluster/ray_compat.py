@@ -8,7 +8,7 @@ from typing import Any
 import psutil
 import ray
 
-_SHORTEST_REST, _LONGEST_REST, _RESTED_SHARE = 0.1, 0.5, 0.1
+_SHORTEST_REST, _LONGEST_REST, _RESTED_FRACTION = 0.1, 0.5, 0.1
 
 
 class FrugalExecution:
@@ -39,7 +39,7 @@ class FrugalExecution:
         metrics = (operator.metrics for operator in executor._topology)
         counts = [(each.num_tasks_submitted, each.num_tasks_finished, each.num_outputs_taken) for each in metrics]
         if counts == self._counts:
-            rest = min(_LONGEST_REST, max(_SHORTEST_REST, _RESTED_SHARE * (self._ended - self._changed)))
+            rest = min(_LONGEST_REST, max(_SHORTEST_REST, _RESTED_FRACTION * (self._ended - self._changed)))
             time.sleep(max(0, self._ended + rest - time.monotonic()))
         else:
             self._changed = time.monotonic()
@@ -78,3 +78,11 @@ def kill_local_ray_at_shutdown() -> None:
                 child.kill()
 
     local.kill_all_processes = kill_with_children
+
+
+def prefer_idle_actors(context: Any) -> None:
+    """Ray Data would queue a batch behind a busy actor on the reader's node, while one on another node is idle.
+
+    A batch takes far longer to solve than to send. The public setter of this option is deprecated.
+    """
+    context.execution_options._actor_locality_enabled = False
