@@ -88,7 +88,7 @@ def _run(options: argparse.Namespace, after_imports: Callable[[], None]) -> int:
     values = read_arguments(options.settings)
     import_plugins(values.get("plugins", []))
     if options.help:
-        print(job_help(options.job))
+        log(job_help(options.job), sys.stdout)
         return DONE
     config = build_config(getattr(pipeline, f"{options.job.title()}Config"), values)
     options.verbose = config.verbose

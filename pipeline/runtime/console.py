@@ -31,11 +31,14 @@ def without_secrets(uri: str) -> str:
 
 def log(text: str, file: TextIO | None = None) -> None:
     # Ids and file names are users' text: control characters in them must not steer the terminal.
-    print(
-        "".join(each if each.isprintable() or each == "\n" else "?" for each in without_credentials(text)),
-        file=file or sys.stderr,
-        flush=True,
-    )
+    shown = "".join(each if each.isprintable() or each == "\n" else "?" for each in without_credentials(text))
+    file = file or sys.stderr
+    try:
+        print(shown, file=file, flush=True)
+    except BrokenPipeError:
+        # Its reader, such as `head`, has left. The job goes on, and Python's last flush must not fail either.
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), file.fileno())
 
 
 def count(number: int, noun: str) -> str:

@@ -11,7 +11,7 @@ from pipeline.data.results.schemas import measurement_schema
 from pipeline.data.results.store import RowStore
 from pipeline.errors import Refused
 from pipeline.evaluation.findings import ResultStats
-from pipeline.inference.engine.batching import Batching
+from pipeline.inference.engine.batching import Batching, Reader
 from pipeline.inference.engine.pool import run_pool
 from pipeline.inference.engine.worker import Record
 from pipeline.inference.tasks.degrade import DegradeTask
@@ -21,6 +21,7 @@ from pipeline.inverse.operators import AnyOperator, Chain, Operator
 from pipeline.runtime.cluster.resources import Device
 from pipeline.runtime.console import ProgressBar, log
 from pipeline.workflows.common.config import IMAGES, BatchConfig, PathOrUri, started
+from pipeline.workflows.common.moved_input import ONE_BY_ONE, digests_of, why_not_the_same
 from pipeline.workflows.common.operator_files import KERNEL, digests, read_given
 from pipeline.workflows.common.output_dir import Output
 from pipeline.workflows.common.summary import BatchSummary, headline
@@ -64,7 +65,15 @@ def degrade(config: DegradeConfig) -> BatchSummary:
         plan = config.plan(cluster, most=1 + source.count // BATCH)
         store = RowStore(output.folder, measurement_schema(work.operator.stored().needs()), "source_digest")
         settings = config.model_dump(mode="json", include={"operator", "noise", "size", "seed"})
-        output.check(settings | digests(given), store.has_results)
+
+        def readers(batching: Batching) -> list[Reader]:
+            return [partial(batching.pictures, source.root, shard, by_path) for shard in source.shards(SHARD_ROWS)]
+
+        output.check(
+            settings | digests(given),
+            store.has_results,
+            compare_input=lambda: why_not_the_same(store.peek(), digests_of(readers(ONE_BY_ONE))),
+        )
         cluster.start({"input": source.root / source.chunks[0].name}, {"output": output.folder}, config.plugins)
         for note in source.notes:
             log(note)
@@ -79,11 +88,9 @@ def degrade(config: DegradeConfig) -> BatchSummary:
             store.add([row for row in rows if "error" not in row])
 
         with output.claimed(config, cluster, store, tracked=False):
-            batching = Batching.of(BATCH, plan, source.count, store.stored)
-            readers = [partial(batching.pictures, source.root, shard, by_path) for shard in source.shards(SHARD_ROWS)]
             progress_bar = ProgressBar("Degrading", source.count, "images")
             stats = run_pool(
-                readers,
+                readers(Batching.of(BATCH, plan, source.count, store.stored)),
                 work,
                 keep,
                 prior=None,

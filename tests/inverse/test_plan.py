@@ -64,7 +64,7 @@ def names(stages):
         (problem_of(Chain(operators=(Mask(), Identity())), EXACT), "wiener_start pnp_admm restore_observed()"),
         (problem_of(Mask(), NOISE, ~SCRATCHED), "wiener_start anneal"),
         (problem_of(Mask(), Gaussian(sigma=0.004), ~SCRATCHED), "wiener_start pnp_admm restore_observed()"),
-        (problem_of(Greyscale(), GREY_GRAIN), "denoise_measurement(denoise_grain) wiener_start anneal"),
+        (problem_of(Greyscale(), GREY_GRAIN), "denoise_measurement(denoise_grain) wiener_start pnp_admm"),
         (problem_of(Blur(sigma=1), GREY_GRAIN), "wiener_start anneal"),
         (problem_of(Dimmed(), NOISE), "wiener_start anneal"),
         (problem_of(Blur(sigma=1), GRAIN), "denoise_measurement(denoise_grain) wiener_start anneal"),

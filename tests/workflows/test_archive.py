@@ -138,8 +138,6 @@ def test_the_results_can_be_trained_on_even_where_they_only_point_at_a_file(rest
 
 def test_a_rerun_does_what_changed_or_was_deleted_and_reads_no_output(restored, scans, tmp_path):
     copy = shutil.copytree(scans, tmp_path / "scans")
-    manifest = copy / "restored" / "_scorepipe.json"
-    manifest.write_text(manifest.read_text().replace(str(scans), str(copy)))
     shutil.copytree(copy / "restored", copy / "an earlier try")
     (copy / "restored/images/no extension.png").unlink()
     save(copy / "pages.tif", CLEAN[:8, :8])
@@ -147,8 +145,8 @@ def test_a_rerun_does_what_changed_or_was_deleted_and_reads_no_output(restored, 
     summary = pipeline.restore(pipeline.RestoreConfig(input=copy, output=copy / "restored"))
     assert (summary.ok, summary.skipped, summary.failed) == (7, 5, 2)
     names = {file.name for file in (copy / "restored/images").iterdir()}
-    assert names >= {"no extension.png", "pages.tif.png"}
-    assert not names & {"pages.tif.tif", "a.jpg.png"}
+    assert names >= {"no extension.png", "pages.tif.png", "a.jpg.png"}
+    assert "pages.tif.tif" not in names
     with pytest.raises(pipeline.Refused, match="strength was null, and is now 2"):
         pipeline.restore(pipeline.RestoreConfig(input=copy, output=copy / "restored", strength=2))
 

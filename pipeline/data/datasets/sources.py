@@ -1,5 +1,6 @@
 """Datasets of clean images: folders, Parquet in the Hugging Face layout, and WebDataset tars."""
 
+import os
 import posixpath
 import re
 import zlib
@@ -145,7 +146,10 @@ def _starts_as_image(file: Location) -> bool:
         return has_image_signature(file.read(32))
     except PermissionError:
         return True
-    except FileNotFoundError:
+    except OSError:
+        # A link may lead nowhere, or back to itself.
+        if file.exists() if file.scheme else os.path.exists(file.path):
+            raise
         return False
 
 

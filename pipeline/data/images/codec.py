@@ -76,8 +76,8 @@ def read_image(file: Location) -> bytes:
             return stream.read() if stream.size() <= MAX_FILE_BYTES else too_large(stream.size())
     except PermissionError:
         return Unreadable("the file may not be read. Change its permissions")
-    except FileNotFoundError:
-        if file.scheme or not os.path.islink(file.path):
+    except OSError:
+        if file.scheme or not os.path.islink(file.path) or os.path.exists(file.path):
             raise
         return Unreadable("it is a link to a file that does not exist. Fetch that, or remove the link")
 

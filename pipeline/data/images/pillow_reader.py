@@ -46,6 +46,8 @@ def _frames(image: Any) -> list[int]:
 
 def _page(image: ImageFile.ImageFile, content: bytes, whole: bool) -> Page:
     deep = _deep_samples(image, content)
+    if image.format == "PNG" and not deep and not image.tell():
+        _check_rows(image, content)
     if deep and image.tell():
         raise BadRow("an animation of more than 8 bits is not supported. Save its frames as files")
     samples, white = deep or _samples(image)
@@ -63,6 +65,16 @@ def _page(image: ImageFile.ImageFile, content: bytes, whole: bool) -> Page:
     alpha = _alpha(image, content, samples, white)
     bits = 32 if samples.dtype.kind == "f" else 16 if white > 255 else 8
     return Page.upright(pixels, orientation, bits, alpha, () if alpha is None else (ALPHA,), _metadata(image, content))
+
+
+def _check_rows(image: Image.Image, content: bytes) -> None:
+    """Pillow leaves the rows that a PNG's data lacks at zero. Where the last ones are zero, libpng has to agree."""
+    # An interlaced file ends with its odd rows, so the last row alone does not tell.
+    last = np.asarray(image.crop((0, max(0, image.height - 2), image.width, image.height)))
+    if not all(row.any() for row in last):
+        import imagecodecs
+
+        imagecodecs.png_decode(content)
 
 
 def _alpha(image: Image.Image, content: bytes, samples: np.ndarray, white: int) -> np.ndarray | None:

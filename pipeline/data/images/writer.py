@@ -126,7 +126,7 @@ def _tiff(pages: Iterable[PageWithProvenance], order: Any) -> bytes:
                 resolution=metadata.dpi,
                 resolutionunit="inch" if metadata.dpi else None,
                 metadata=None,
-                description=texts.get(_TAGS.ImageDescription) or metadata.comment or record,
+                description=texts.get(_TAGS.ImageDescription) or metadata.comment or None,
                 software=texts.get(_TAGS.Software, "scorepipe"),
                 extratags=[
                     *((tag, *fields[tag][:3], False) for tag in _COPIED_TAGS if tag in fields),

@@ -56,6 +56,10 @@ class Stored:
         """Whether this row succeeded, with this input."""
         return self.finished > 0 and find_key(self.records, id_key(row_id) + _digest_key(digest)) is not None
 
+    def succeeded(self, row_id: object) -> bool:
+        """Whether this row succeeded, with any input."""
+        return any((find_key(self.records, id_key(row_id)) or b"")[:_DIGEST_BYTES])
+
     def part_of(self, row_id: object) -> int | None:
         rest = find_key(self.records, id_key(row_id))
         return None if rest is None else int.from_bytes(rest[_DIGEST_BYTES:])
@@ -81,6 +85,11 @@ class RowStore:
     def has_results(self) -> bool:
         """Whether any row has succeeded."""
         return any(row.get("status") != "failed" for row in self.rows(["id", "status"]))
+
+    def peek(self) -> Stored:
+        """What is stored, for a job that does not hold the folder yet."""
+        self._index()
+        return self.stored
 
     def open(self, confirm: Callable[[], None]) -> None:
         """Find what is there, before the first `add`. `confirm` raises once this is no longer the only writer."""
@@ -173,6 +182,11 @@ class RowStore:
         if ids:
             self.drop(ids)
             self._index()
+
+    def forget_failures(self) -> None:
+        """Before a run over the whole input, which tries them again unless they have left it."""
+        if len(self.stored.records) > self.stored.finished:
+            self.forget([row["id"] for row in self.rows(["id", "status"]) if row["status"] == "failed"])
 
     def clear(self) -> None:
         for part in self._all_parts():

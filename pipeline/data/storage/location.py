@@ -6,6 +6,7 @@ import os
 import posixpath
 import re
 import uuid
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -162,37 +163,42 @@ def printable(name: str) -> str:
 
 
 def files_below(root: Location) -> list[str]:
-    """Their paths below it."""
-    try:
-        infos = root.filesystem.get_file_info(FileSelector(root.path, recursive=True, allow_not_found=True))
-        paths = [info.path for info in infos if info.type == FileType.File]
-    except UnicodeDecodeError:
-        walked = (
-            os.path.join(folder, name) for folder, _, names in os.walk(root.path, followlinks=True) for name in names
-        )
-        paths = list(filter(os.path.isfile, walked))
-    return [path.removeprefix(root.path).lstrip("/") for path in paths]
+    """Their paths below it.
+
+    A broken link counts, since in a dataset of links, such as DVC's, it is a file that was never fetched.
+    """
+    return list(file_sizes(root)) if root.scheme else [name for name, _ in _local_files(root.path)]
 
 
-def _broken_links(root: Location) -> list[str]:
-    """pyarrow passes over them, but in a dataset of links, such as DVC's, they are files that were never fetched."""
-    walked = () if root.scheme else os.walk(root.path, followlinks=True)
-    paths = (os.path.join(folder, name) for folder, _, names in walked for name in names)
-    return [
-        path.removeprefix(root.path).lstrip("/") for path in paths if not os.path.exists(path) and os.path.islink(path)
-    ]
+def file_sizes(root: Location) -> dict[str, int]:
+    """The size of each file, by its path below `root`."""
+    if not root.scheme:
+        return {name: entry.stat().st_size for name, entry in _local_files(root.path) if os.path.exists(entry)}
+    infos = root.filesystem.get_file_info(FileSelector(root.path, recursive=True, allow_not_found=True))
+    return {info.path.removeprefix(root.path).lstrip("/"): info.size for info in infos if info.type == FileType.File}
+
+
+def _local_files(folder: str, prefix: str = "", above: tuple[str, ...] = ()) -> Iterator[tuple[str, os.DirEntry[str]]]:
+    """Links are followed, but for those that lead back to a folder on the way here. pyarrow would loop on them."""
+    if not os.path.isdir(folder) or (real := os.path.realpath(folder)) in above:
+        return
+    for entry in list(os.scandir(folder)):
+        if (entry.is_symlink() and not os.path.exists(entry)) or entry.is_file():
+            yield prefix + entry.name, entry
+        elif entry.is_dir():
+            yield from _local_files(entry.path, f"{prefix}{entry.name}/", (*above, real))
 
 
 def _candidates(root: Location, pattern: str) -> list[str]:
     """The files below `root` that may match. Folders whose names rule that out are not listed."""
     start = re.split(r"[*?[]", pattern, maxsplit=1)[0]
     if not start:
-        return [*files_below(root), *_broken_links(root)]
+        return files_below(root)
     if root.scheme:
         infos = root.filesystem.get_file_info(FileSelector(root.path))
         entries = [(info.base_name, info.type == FileType.Directory) for info in infos]
     else:
-        entries = [(entry.name, entry.is_dir()) for entry in os.scandir(root.path) if entry.name.startswith(start)]
+        entries = [(each.name, os.path.isdir(each)) for each in os.scandir(root.path) if each.name.startswith(start)]
     names = []
     for name, is_folder in entries:
         if name.startswith(start):

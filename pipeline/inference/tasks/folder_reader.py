@@ -47,7 +47,8 @@ class FolderReader:
         def row(scan: ImageFile) -> ScanRow:
             known = stored and not scan.fault and stored.part_of(scan.id) is not None
             size = 0
-            with suppress(PermissionError, FileNotFoundError), (self.root / scan.name).open() as file:
+            # The worker meets any fault again, and tells the file's from the storage's.
+            with suppress(OSError), (self.root / scan.name).open() as file:
                 size = file.size()
             return ScanRow(scan, self.read(scan)[2] if known else "", size // 2 + 1)
 

@@ -77,6 +77,7 @@ class RestoreFilesTask:
             "pixels": sum(each["pixels"] for each in page_details),
             "flags": sorted({flag for each in page_details for flag in each["flags"]}),
             "seed": self.restorer.seed,
+            "bytes": len(file),
             "sha256": hashlib.sha256(file).hexdigest(),
         }
         image = {"bytes": file if len(file) <= MAX_INLINE_BYTES and len(page_details) == 1 else None, "path": path}
@@ -92,18 +93,21 @@ class RestoreFilesTask:
         return f"Restored by scorepipe {__version__} with a diffusion prior, which can invent detail. {record}"
 
     def _write(self, stem: str, kind: FileFormat, content: bytes) -> str:
-        (self.output / (stem + SUFFIXES[kind])).write(content)
-        self._discard(stem, keep=kind)
-        return stem + SUFFIXES[kind]
+        path = stem + SUFFIXES[kind]
+        (self.output / path).write(content)
+        # A copy in another format was made of an earlier file of this name, and would be taken for this one's.
+        for other in self._copies(stem):
+            if other != path:
+                (self.output / other).discard()
+        return path
 
-    def _discard(self, stem: str, keep: FileFormat | None = None) -> None:
-        """Remove the copies made of an earlier file of this name, which would be taken for copies of this one."""
-        for file in (self.output / (stem + suffix) for kind, suffix in SUFFIXES.items() if kind != keep):
-            if file.is_file():
-                file.discard()
+    def _copies(self, stem: str) -> list[str]:
+        return [stem + suffix for suffix in SUFFIXES.values() if (self.output / (stem + suffix)).is_file()]
 
     def failed(self, row: ScanRow, cause: str) -> Record:
-        # If this name clashes with another file's spread map, that map must not be deleted.
-        for kind in ("", SPREAD) if not (row.scan.fault and row.id.endswith(SPREAD)) else ():
-            self._discard(f"{IMAGES}/{restored_stem(row.id)}{kind}")
+        """An earlier copy stays, since it may be the last intact picture of a damaged original."""
+        # A name with a fault may be that of another file's spread map, which is no copy of this one.
+        clashes = row.scan.fault and row.id.endswith(SPREAD)
+        for kept in [] if clashes else self._copies(f"{IMAGES}/{restored_stem(row.id)}")[:1]:
+            cause = f"{cause.rstrip('.')}. Its copy from an earlier run is kept: {kept}"
         return self.results.failed(row, f"{row.id}: {cause}")

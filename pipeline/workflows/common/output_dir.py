@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from pipeline.data.results.manifest import MANIFEST, SUMMARY, first_difference, read_manifest, write_json
@@ -62,12 +63,18 @@ class Output:
         return source
 
     def check(
-        self, settings: Mapping[str, Any], has_results: Callable[[], bool], implied: Mapping[str, Any] | None = None
+        self,
+        settings: Mapping[str, Any],
+        has_results: Callable[[], bool],
+        implied: Mapping[str, Any] | None = None,
+        compare_input: Callable[[], str | None] | None = None,
     ) -> None:
         """`settings` are those that change results. Where nothing has succeeded yet, they may still be fixed.
 
         `implied` are the values that outputs have which were stored before there was such a setting.
+        `compare_input` is asked if the input's place has changed, and says why it is not the same input, or None.
         """
+        self._compare_input = compare_input and cache(compare_input)
         self._implied = dict(implied or {})
         self._manifest["settings"], self._has_results = settings, has_results
         self._starts_afresh()
@@ -81,7 +88,7 @@ class Output:
                 f"{version}. Its rows stay as they are. For rows that are all alike, choose another output."
             )
         else:
-            self._additions = {"plan_version": version}
+            self._additions["plan_version"] = version
 
     def _starts_afresh(self) -> bool:
         difference = self._earlier and self._difference()
@@ -97,10 +104,21 @@ class Output:
         if "model" in now and before["model"]["digest"] != now["model"]["digest"]:
             same = " with other weights" if before["model"]["uri"] == now["model"]["uri"] else ""
             return f"model was {before['model']['uri']}, and is now {now['model']['uri']}{same}"
-        # A submitted job's working directory moves, and so may a whole project: either spelling will do.
-        if "input" in now and not before["input"].items() & now["input"].items():
-            return f"input was {before['input']['resolved']}, and is now {now['input']['resolved']}"
+        if "input" in now and (difference := self._input_difference(before["input"], now["input"])):
+            return difference
         return first_difference(self._implied | before["settings"], now["settings"])
+
+    def _input_difference(self, before: Mapping[str, str], now: Mapping[str, str]) -> str | None:
+        """A disk may be mounted elsewhere, and a submitted job's folder moves. But `input=.` may be another box."""
+        if before["resolved"] == now["resolved"] or (not self._compare_input and before["given"] == now["given"]):
+            return None
+        change = f"input was {before['resolved']}, and is now {now['resolved']}"
+        if not self._compare_input:
+            return change
+        if cause := self._compare_input():
+            return f"{change}, {cause}"
+        self._additions["input"] = now
+        return None
 
     @contextmanager
     def claimed(self, config: Config, cluster: Cluster, store: RowStore | None, tracked: bool = True) -> Iterator[None]:

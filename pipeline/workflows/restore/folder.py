@@ -8,12 +8,13 @@ from functools import partial
 import pyarrow as pa
 import torch
 
-from pipeline.data.datasets.image_folder import find_archive, restored_stem, without_outputs
+from pipeline.data.datasets.image_folder import find_archive, without_outputs
 from pipeline.data.images.codec import pixel_count
+from pipeline.data.results.copies import lost_copies
 from pipeline.data.results.manifest import IMAGES
 from pipeline.data.results.schemas import result_schema
-from pipeline.data.results.store import RowStore
-from pipeline.data.storage.location import Listing, files_below, list_input
+from pipeline.data.results.store import RowStore, Stored
+from pipeline.data.storage.location import Listing, list_input
 from pipeline.errors import BadRow, Refused
 from pipeline.evaluation.findings import ResultStats
 from pipeline.evaluation.report.before_after import archive_sections
@@ -27,6 +28,7 @@ from pipeline.inference.tasks.restore_files import RestoreFilesTask
 from pipeline.inference.tasks.restore_image import ImageRestorer
 from pipeline.networks.prior import PriorConfig
 from pipeline.runtime.console import log
+from pipeline.workflows.common.moved_input import COMPARED_ROWS, Digests
 from pipeline.workflows.common.operator_files import digests, read_given
 from pipeline.workflows.common.output_dir import Output
 from pipeline.workflows.common.summary import SummaryNotes
@@ -66,10 +68,15 @@ class ArchiveInput:
                 f"This prior only knows whole images of {card.size[1]}×{card.size[0]}, and suits no other size. "
                 "builtin:photo, or one trained with patches=true, suits any."
             )
-        # A row whose file was deleted is not done.
-        present = {name.rpartition(".")[0] for name in files_below(self._folder / IMAGES)}
-        known = (scan.id for scan in self._scans if store.stored.part_of(scan.id) is not None)
-        store.forget([each for each in known if restored_stem(each) not in present])
+        if self.count == len(self._archive.scans):
+            store.forget_failures()
+        store.forget(lost_copies(store, self._folder / IMAGES, {scan.id for scan in self._scans}))
+
+    def digests(self, stored: Stored) -> Digests:
+        """The checksums of some files that were done before, from all over the archive."""
+        originals = FolderReader(self._archive.root, self._archive.masks)
+        done = [scan for scan in self._archive.scans if stored.succeeded(scan.id)]
+        return ((scan.id, originals.read(scan)[2]) for scan in done[:: len(done) // COMPARED_ROWS + 1])
 
     def readers(self, batching: Batching) -> list[Reader]:
         originals, starts = FolderReader(self._archive.root, self._archive.masks), range(0, self.count, SHARD_ROWS)

@@ -13,6 +13,7 @@ from pipeline.inverse.plan import PLAN_VERSION
 from pipeline.inverse.solvers import Auto
 from pipeline.runtime.console import ProgressBar
 from pipeline.workflows.common.config import started
+from pipeline.workflows.common.moved_input import why_not_the_same
 from pipeline.workflows.common.output_dir import Output
 from pipeline.workflows.common.summary import BatchSummary, publish
 from pipeline.workflows.restore.config import RestoreConfig
@@ -32,7 +33,12 @@ def restore(config: RestoreConfig) -> BatchSummary:
         plan = config.plan(cluster, most=source.count)
         model = output.pin(config.model)
         store = RowStore(output.folder / RESULTS, source.schema, "input_digest")
-        output.check(config.result_settings() | source.settings, store.has_results, implied={"samples": 1})
+        output.check(
+            config.result_settings() | source.settings,
+            store.has_results,
+            implied={"samples": 1},
+            compare_input=lambda: why_not_the_same(stored := store.peek(), source.digests(stored)),
+        )
         if isinstance(config.solver, Auto):
             output.check_plan_version(PLAN_VERSION)
         cluster.start(source.seen_by_workers, {"output": output.folder}, config.plugins)

@@ -6,7 +6,7 @@ from functools import partial
 from pipeline.data.datasets.measurements import MeasurementSet, find_measurements
 from pipeline.data.images.codec import has_image_extension
 from pipeline.data.results.schemas import result_schema
-from pipeline.data.results.store import RowStore
+from pipeline.data.results.store import RowStore, Stored
 from pipeline.data.storage.location import Listing
 from pipeline.data.storage.parquet import is_parquet, match_columns, open_parquet
 from pipeline.errors import Refused
@@ -20,6 +20,7 @@ from pipeline.inference.tasks.records import ResultRows
 from pipeline.inference.tasks.restore_rows import RestoreRowsTask
 from pipeline.networks.prior import PriorConfig
 from pipeline.runtime.console import log
+from pipeline.workflows.common.moved_input import ONE_BY_ONE, Digests, digests_of
 from pipeline.workflows.common.output_dir import Output
 from pipeline.workflows.common.summary import SummaryNotes
 from pipeline.workflows.restore.config import RestoreConfig
@@ -45,7 +46,11 @@ class MeasurementInput:
         self.seen_by_workers = {"input": layout.root / self._found.shards[0][0].name}
 
     def prepare(self, store: RowStore, card: PriorConfig) -> None:
-        """Do nothing: measurements have no copies on storage that could have gone missing."""
+        if self.count == self._found.total:
+            store.forget_failures()
+
+    def digests(self, stored: Stored) -> Digests:
+        return digests_of(self.readers(ONE_BY_ONE))
 
     def readers(self, batching: Batching) -> list[Reader]:
         return [partial(batching.measurements, self._found.layout, shard) for shard in self._found.shards]
