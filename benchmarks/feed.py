@@ -78,7 +78,9 @@ def object_store(data):
         feed = TrainDataset(
             loose_files(IMAGES, source.root, source.chunks, scanned.images[:, 2]), SHAPE, patches=False, seed=0
         )
+        began = time.process_time()
         speeds = [IMAGES / timed(lambda: feed.examples(np.arange(IMAGES)))[1] for _ in range(ROUNDS)]
+        print(f"The reader's own CPU time: {1000 * (time.process_time() - began) / ROUNDS / IMAGES:.2f} ms an image")
     rounds = ", ".join(f"{each:,.0f}" for each in speeds)
     print(f"Training's blocks: {median(speeds):,.0f} (rounds: {rounds}), {median(speeds) / serial:.0f} times as many")
     return median(speeds) >= LEAST_IMAGES_A_SECOND

@@ -91,7 +91,13 @@ class TrainDataset:
         return replace(self, decoded=ray.put(decoded))
 
     def _shared(self) -> "ray.ObjectRef[TrainDataset]":
-        shared = replace(self, index=replace(self.index, content=np.empty(0), failures=[]))
+        # Ray maps only contiguous arrays from its object store. It would copy any other for each block.
+        columns = {
+            name: np.ascontiguousarray(values)
+            for name, values in vars(self.index).items()
+            if isinstance(values, np.ndarray)
+        }
+        shared = replace(self, index=replace(self.index, **columns | {"content": np.empty(0)}, failures=[]))
         # With its order, whose arrays each reader then maps from the object store, and need not work out again.
         vars(shared)["order"] = self.order
         return ray.put(shared)

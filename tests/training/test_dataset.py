@@ -5,6 +5,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import ray
 
 from pipeline.data.datasets.sources import find_images
 from pipeline.data.storage.location import Location
@@ -34,6 +35,11 @@ def feed(cluster, tmp_path_factory):
     table = pa.Table.from_pylist(rows).replace_schema_metadata({"huggingface": json.dumps(features)})
     pq.write_table(table, file, row_group_size=7)
     return TrainDataset(scan(file, conditional=True), (1, 4, 4), patches=False, seed=0)
+
+
+def test_a_reader_maps_the_index_from_the_object_store_and_copies_none_of_it(feed):
+    index = ray.get(feed._shared()).index
+    assert not any(getattr(index, name).flags.writeable for name in ("chunk", "row", "checksum", "label", "shapes"))
 
 
 def test_each_epoch_has_every_image_once_with_its_class_in_a_new_mixed_order(feed):

@@ -46,11 +46,11 @@ def _frames(image: Any) -> list[int]:
 
 def _page(image: ImageFile.ImageFile, content: bytes, whole: bool) -> Page:
     deep = _deep_samples(image, content)
-    if image.format == "PNG" and not deep and not image.tell():
-        _check_rows(image, content)
     if deep and image.tell():
         raise BadRow("an animation of more than 8 bits is not supported. Save its frames as files")
     samples, white = deep or _samples(image)
+    if image.format == "PNG" and not deep and not image.tell():
+        _check_rows(np.asarray(image) if image.mode == "P" else samples, content)
     samples = np.atleast_3d(samples)
     if image.mode == "CMYK":
         pixels = from_cmyk(scaled(samples, white), image.info.get("icc_profile"))
@@ -67,11 +67,10 @@ def _page(image: ImageFile.ImageFile, content: bytes, whole: bool) -> Page:
     return Page.upright(pixels, orientation, bits, alpha, () if alpha is None else (ALPHA,), _metadata(image, content))
 
 
-def _check_rows(image: Image.Image, content: bytes) -> None:
+def _check_rows(samples: np.ndarray, content: bytes) -> None:
     """Pillow leaves the rows that a PNG's data lacks at zero. Where the last ones are zero, libpng has to agree."""
     # An interlaced file ends with its odd rows, so the last row alone does not tell.
-    last = np.asarray(image.crop((0, max(0, image.height - 2), image.width, image.height)))
-    if not all(row.any() for row in last):
+    if not all(row.any() for row in samples[-2:]):
         import imagecodecs
 
         imagecodecs.png_decode(content)
