@@ -159,7 +159,7 @@ FAULTS: dict[tuple[str, str], list[Fault]] = {
         Fault("GPU: NumPy of a tensor on the GPU", ".cpu().numpy()", ".numpy()"),
     ],
     ("inference/tasks/restore_image.py", "gpu/test_tasks.py::test_restoring_files"): [
-        Fault("GPU: a file's mask left on the CPU", "values[None].to(context.device)", "values[None]"),
+        Fault("GPU: a file's picture left on the CPU", "y[None].to(context.device)", "y[None]"),
     ],
 }
 
@@ -228,7 +228,7 @@ def main() -> int:
         for source, tests, fault in chosen:
             verdict, evidence = try_fault(copy, source, tests, fault)
             caught += verdict == "caught"
-            print(f"{verdict:9}{fault.name:45}{evidence}", flush=True)
+            print(f"{verdict:9}{fault.name:55}{evidence}", flush=True)
     print(f"{caught} of {len(chosen)} faults were caught.")
     return int(caught < len(chosen))
 

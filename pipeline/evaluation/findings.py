@@ -81,13 +81,14 @@ def _badness(row: Row) -> tuple[bool, float, Any]:
     return row["psnr"] is None, -(row["residual"] or 0) if row["psnr"] is None else row["psnr"], row["id"]
 
 
-def read_findings(store: RowStore, shown: int) -> ResultStats:
+def read_findings(store: RowStore, shown: int, damaged: Mapping[str, str] | None = None) -> ResultStats:
+    """Sum up the stored rows. Those in `damaged` count as failed for its causes, although their results are kept."""
     findings, flags, sizes = ResultStats(), Counter[str](), Counter[str]()
     values: dict[str, dict[str, array[float]]] = defaultdict(lambda: defaultdict(lambda: array("d")))
     first: dict[str, list[Row]] = defaultdict(list)
     for row in store.rows(["id", "status", "error", "residual", "psnr", "ssim", "details"]):
-        if row["status"] == "failed":
-            findings.fail(row["id"], row["error"])
+        if row["status"] == "failed" or (damaged and row["id"] in damaged):
+            findings.fail(row["id"], (damaged or {}).get(row["id"], row["error"]))
             continue
         findings.ok += 1
         details = json.loads(row.pop("details"))

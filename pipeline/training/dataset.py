@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -92,12 +93,13 @@ class TrainDataset:
 
     def _shared(self) -> "ray.ObjectRef[TrainDataset]":
         # Ray maps only contiguous arrays from its object store. It would copy any other for each block.
-        columns = {
+        columns: dict[str, Any] = {
             name: np.ascontiguousarray(values)
             for name, values in vars(self.index).items()
             if isinstance(values, np.ndarray)
         }
-        shared = replace(self, index=replace(self.index, **columns | {"content": np.empty(0)}, failures=[]))
+        columns["content"] = np.empty(0)
+        shared = replace(self, index=replace(self.index, **columns, failures=[]))
         # With its order, whose arrays each reader then maps from the object store, and need not work out again.
         vars(shared)["order"] = self.order
         return ray.put(shared)

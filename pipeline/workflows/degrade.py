@@ -6,7 +6,7 @@ from functools import partial
 
 from pydantic import Field, PositiveInt
 
-from pipeline.data.datasets.sources import find_images, paths_are_ids
+from pipeline.data.datasets.sources import ImageSource, find_images, paths_are_ids
 from pipeline.data.results.schemas import measurement_schema
 from pipeline.data.results.store import RowStore
 from pipeline.errors import Refused
@@ -53,8 +53,8 @@ def degrade(config: DegradeConfig) -> BatchSummary:
     began = time.monotonic()
     with started(config) as cluster:
         output = Output(config.output, "degrade")
-        source = find_images(output.read_from(config.input), output.folder)
-        by_path, source = paths_are_ids(source), source.first(config.limit)
+        whole = find_images(output.read_from(config.input), output.folder)
+        by_path, source = paths_are_ids(whole), whole.first(config.limit)
         given = {
             key: read_given(key, place) for key, place in (("kernel", config.kernel), ("mask", config.mask)) if place
         }
@@ -66,13 +66,13 @@ def degrade(config: DegradeConfig) -> BatchSummary:
         store = RowStore(output.folder, measurement_schema(work.operator.stored().needs()), "source_digest")
         settings = config.model_dump(mode="json", include={"operator", "noise", "size", "seed"})
 
-        def readers(batching: Batching) -> list[Reader]:
-            return [partial(batching.pictures, source.root, shard, by_path) for shard in source.shards(SHARD_ROWS)]
+        def readers(batching: Batching, images: ImageSource) -> list[Reader]:
+            return [partial(batching.pictures, images.root, shard, by_path) for shard in images.shards(SHARD_ROWS)]
 
         output.check(
             settings | digests(given),
             store.has_results,
-            compare_input=lambda: why_not_the_same(store.peek(), digests_of(readers(ONE_BY_ONE))),
+            compare_input=lambda: why_not_the_same(store.peek(), digests_of(readers(ONE_BY_ONE, whole))),
         )
         cluster.start({"input": source.root / source.chunks[0].name}, {"output": output.folder}, config.plugins)
         for note in source.notes:
@@ -90,7 +90,7 @@ def degrade(config: DegradeConfig) -> BatchSummary:
         with output.claimed(config, cluster, store, tracked=False):
             progress_bar = ProgressBar("Degrading", source.count, "images")
             stats = run_pool(
-                readers(Batching.of(BATCH, plan, source.count, store.stored)),
+                readers(Batching.of(BATCH, plan, source.count, store.stored), source),
                 work,
                 keep,
                 prior=None,

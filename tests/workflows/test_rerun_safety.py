@@ -39,6 +39,7 @@ def restore(source, output, **settings):
 def test_the_copy_of_an_original_that_has_become_unreadable_is_kept(fault, tmp_path):
     scans, output = box(tmp_path / "scans"), tmp_path / "out"
     restore(scans, output)
+    Image.open(output / "images/a.png.png").crop((0, 0, 9, 9)).save(output / "images/a.png.png")  # Edited by hand.
     copies, original = snapshot(output / "images"), (scans / "a.png").read_bytes()
     (scans / "a.png").unlink()
     if fault == "truncated":
@@ -48,10 +49,20 @@ def test_the_copy_of_an_original_that_has_become_unreadable_is_kept(fault, tmp_p
     for _ in range(2):
         summary = restore(scans, output)
         assert (summary.ok, summary.exit_code, snapshot(output / "images")) == (2, 3, copies)
-        assert "Its copy from an earlier run is kept: images/a.png.png" in str(summary)
+        assert "Its copy from an earlier run is kept" in str(summary)
     (scans / "a.png").unlink()
     (scans / "a.png").write_bytes(original)
     assert (restore(scans, output).ok, snapshot(output / "images")) == (3, copies)
+
+
+def test_kept_copies_stay_protected_when_every_original_has_failed(tmp_path):
+    scans, output = box(tmp_path / "scans"), tmp_path / "out"
+    restore(scans, output)
+    for file in scans.iterdir():
+        file.write_bytes(b"")
+    assert restore(scans, output).failed == 3
+    with pytest.raises(pipeline.Refused, match="3 of 3 compared names"):
+        restore(box(tmp_path / "other", 1), output)
 
 
 @pytest.mark.parametrize("job", ["restore", "degrade"])
@@ -72,9 +83,10 @@ def test_another_box_under_the_same_relative_path_is_refused(job, names, cause, 
 @pytest.mark.parametrize("job", ["restore", "degrade"])
 def test_the_same_masters_at_a_new_place_go_on_with_what_is_new_or_changed(job, tmp_path, capsys):
     assert main([job, f"input={box(tmp_path / 'old')}", f"output={tmp_path}/out"]) == 0
-    moved = box((tmp_path / "old").rename(tmp_path / "new"), 1, "cd")
+    moved = box((tmp_path / "old").rename(tmp_path / "new"), 1, "c0")
+    assert main([job, f"input={moved}", f"output={tmp_path}/out", "limit=1"]) == 0
     assert main([job, f"input={moved}", f"output={tmp_path}/out"]) == 0
-    assert "4 images, of which 2 before this run" in capsys.readouterr().out
+    assert "4 images, of which 3 before this run" in capsys.readouterr().out
     assert json.loads((tmp_path / "out/_scorepipe.json").read_text())["input"]["resolved"] == str(moved)
 
 
@@ -127,6 +139,15 @@ def test_a_copy_that_is_cut_short_empty_or_gone_is_redone_and_an_edited_one_is_n
     assert snapshot(output / "images") == expected
 
 
+def test_a_whole_tiff_is_not_decoded_and_one_that_a_person_saved_in_another_form_is_left(tmp_path, monkeypatch):
+    scans, output = box(tmp_path / "scans"), tmp_path / "out"
+    restore(scans, output, format="tiff")
+    without_recorded_sizes(output)
+    tifffile.imwrite(output / "images/a.png.tif", np.full((4, 4), -5, np.int16))
+    monkeypatch.delattr("pipeline.data.results.copies.decode_pages")
+    assert restore(scans, output, format="tiff").skipped == 3
+
+
 def png_of(rows, height, interlaced):
     chunks = {b"IHDR": struct.pack(">IIBBBBB", 8, height, 8, 0, 0, 0, interlaced), b"IDAT": zlib.compress(rows)}
     return b"\x89PNG\r\n\x1a\n" + b"".join(
@@ -149,6 +170,7 @@ def test_a_png_with_too_few_rows_fails_and_one_that_ends_in_black_does_not(width
 def test_a_link_back_up_the_tree_is_passed_over_and_a_link_to_itself_fails_alone(tmp_path):
     scans = box(tmp_path / "scans", names="a")
     (box(scans / "inner", names="b") / "up").symlink_to("..")
+    (scans / "above").symlink_to("..")
     (scans / "linked").symlink_to(box(tmp_path / "elsewhere", names="c"))
     (scans / "self.png").symlink_to("self.png")
     (scans / "self").symlink_to("self")

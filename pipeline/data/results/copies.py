@@ -4,6 +4,8 @@ import json
 from collections.abc import Container, Mapping
 from typing import Any
 
+import pyarrow as pa
+
 from pipeline.data.datasets.image_folder import restored_stem
 from pipeline.data.images.codec import decode_pages, read_image
 from pipeline.data.images.writer import SUFFIXES
@@ -20,26 +22,41 @@ def lost_copies(store: RowStore, images: Location, ids: Container[str]) -> list[
     """Those of `ids` that are stored as done, and have no whole copy. A copy that a person has edited is whole."""
     sizes = file_sizes(images)
 
-    def is_lost(row: Mapping[str, Any]) -> bool:
-        names = [name for suffix in SUFFIXES.values() if (name := restored_stem(row["id"]) + suffix) in sizes]
-        written = json.loads(row["details"]).get("bytes")
-        return not any(sizes[name] == written or _is_whole(images / name, sizes[name]) for name in names)
-
     def lost_id(row: Mapping[str, Any]) -> str | None:
-        return row["id"] if is_lost(row) else None
+        names = [name for suffix in SUFFIXES.values() if (name := restored_stem(row["id"]) + suffix) in sizes]
+        details = json.loads(row["details"])
+        whole = (sizes[each] == details.get("bytes") or _is_whole(images / each, details["pages"]) for each in names)
+        return None if any(whole) else row["id"]
 
     done = (row for row in store.rows(["id", "status", "details"]) if row["status"] == "ok" and row["id"] in ids)
     return [each for each in prefetched(images, lost_id, done) if each is not None]
 
 
-def _is_whole(file: Location, size: int) -> bool:
+def _is_whole(file: Location, pages: int) -> bool:
     """For a copy whose size has changed, or was not recorded. It is decoded only where its end does not tell."""
     try:
         with file.open() as stream:
-            if stream.read_at(min(size, 8), max(0, size - 8)).endswith(_ENDINGS):
+            if not stream.size():
+                return False
+            if stream.read_at(min(8, stream.size()), max(0, stream.size() - 8)).endswith(_ENDINGS) or _is_whole_tiff(
+                stream, pages
+            ):
                 return True
         return sum(1 for _ in decode_pages(read_image(file))) > 0
     except PermissionError:
         return True
-    except BadRow:
+    except BadRow as error:
+        # Only a decoder's own error shows damage. A person may have saved the copy in a form that we do not read.
+        return error.__cause__ is None
+
+
+def _is_whole_tiff(stream: pa.NativeFile, pages: int) -> bool:
+    import tifffile
+
+    try:
+        stream.seek(0)
+        with tifffile.TiffFile(stream, name="copy", size=stream.size()) as tiff:
+            last: Any = tiff.pages[pages - 1]
+            return bool(max(map(sum, zip(last.dataoffsets, last.databytecounts, strict=True))) <= stream.size())
+    except Exception:  # A file that is no TIFF, or a damaged one, makes tifffile raise nearly anything.
         return False

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from pathlib import PurePath
 from typing import Self
 from urllib.parse import quote
 
@@ -179,8 +180,9 @@ def file_sizes(root: Location) -> dict[str, int]:
 
 
 def _local_files(folder: str, prefix: str = "", above: tuple[str, ...] = ()) -> Iterator[tuple[str, os.DirEntry[str]]]:
-    """Links are followed, but for those that lead back to a folder on the way here. pyarrow would loop on them."""
-    if not os.path.isdir(folder) or (real := os.path.realpath(folder)) in above:
+    """Links are followed, but for those that lead back up the tree. pyarrow would loop on them."""
+    real = os.path.realpath(folder)
+    if not os.path.isdir(real) or any(PurePath(each).is_relative_to(real) for each in above):
         return
     for entry in list(os.scandir(folder)):
         if (entry.is_symlink() and not os.path.exists(entry)) or entry.is_file():

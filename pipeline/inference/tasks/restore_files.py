@@ -96,18 +96,10 @@ class RestoreFilesTask:
         path = stem + SUFFIXES[kind]
         (self.output / path).write(content)
         # A copy in another format was made of an earlier file of this name, and would be taken for this one's.
-        for other in self._copies(stem):
-            if other != path:
-                (self.output / other).discard()
+        for file in (self.output / (stem + suffix) for other, suffix in SUFFIXES.items() if other != kind):
+            if file.is_file():
+                file.discard()
         return path
 
-    def _copies(self, stem: str) -> list[str]:
-        return [stem + suffix for suffix in SUFFIXES.values() if (self.output / (stem + suffix)).is_file()]
-
     def failed(self, row: ScanRow, cause: str) -> Record:
-        """An earlier copy stays, since it may be the last intact picture of a damaged original."""
-        # A name with a fault may be that of another file's spread map, which is no copy of this one.
-        clashes = row.scan.fault and row.id.endswith(SPREAD)
-        for kept in [] if clashes else self._copies(f"{IMAGES}/{restored_stem(row.id)}")[:1]:
-            cause = f"{cause.rstrip('.')}. Its copy from an earlier run is kept: {kept}"
         return self.results.failed(row, f"{row.id}: {cause}")

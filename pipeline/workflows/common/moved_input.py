@@ -21,7 +21,7 @@ def digests_of(readers: Sequence[Reader]) -> Iterator[tuple[str | int, str]]:
 def why_not_the_same(stored: Stored, digests: Digests) -> str | None:
     """None if the input is the one that made these rows.
 
-    Half of the compared rows must match, since two collections may well share a few, such as a colour target.
+    Half of the compared rows must match. One is too few: two boxes that number their files alike may share a target.
     """
     namesakes = (stored.has(row_id, digest) for row_id, digest in digests if stored.succeeded(row_id))
     matches = list(islice(namesakes, COMPARED_ROWS))

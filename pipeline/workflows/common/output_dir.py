@@ -113,7 +113,7 @@ class Output:
         if before["resolved"] == now["resolved"] or (not self._compare_input and before["given"] == now["given"]):
             return None
         change = f"input was {before['resolved']}, and is now {now['resolved']}"
-        if not self._compare_input:
+        if not (self._compare_input and self._has_results()):
             return change
         if cause := self._compare_input():
             return f"{change}, {cause}"

@@ -58,6 +58,8 @@ class ArchiveInput:
             result_schema(pa.string()),
             digests(self._restorer.given),
         )
+        self.damaged: dict[str, str] = {}
+        """Why each original that was restored before has failed now."""
         self.seen_by_workers = {"input": archive.root} | ({"masks": archive.masks} if archive.masks else {})
 
     def prepare(self, store: RowStore, card: PriorConfig) -> None:
@@ -86,9 +88,13 @@ class ArchiveInput:
         originals = FolderReader(self._archive.root, self._archive.masks)
         return RestoreFilesTask(originals, self._folder, self._restorer, self._format, ResultRows(model, "png"))
 
-    def noted(self, rows: Sequence[Record]) -> Sequence[Record]:
+    def keep(self, store: RowStore, rows: Sequence[Record]) -> None:
+        """Store the rows. A failure never replaces a success, whose copy may be the last intact picture."""
         self._pixels += sum(json.loads(row["details"]).get("pixels", 0) for row in rows)
-        return rows
+        for row in rows:
+            if row["status"] == "failed" and store.stored.succeeded(row["id"]):
+                self.damaged[row["id"]] = f"{row['error'].rstrip('.')}. Its copy from an earlier run is kept"
+        store.add([row for row in rows if row["id"] not in self.damaged])
 
     def sections(self, store: RowStore, findings: ResultStats) -> list[Section]:
         scans = {scan.id: scan for scan in self._archive.scans}

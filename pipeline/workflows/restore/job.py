@@ -48,7 +48,7 @@ def restore(config: RestoreConfig) -> BatchSummary:
             stats = run_pool(
                 source.readers(Batching.of(config.batch_size, plan, source.count, store.stored)),
                 source.work(model.label),
-                lambda rows: store.add(source.noted(rows)),
+                lambda rows: source.keep(store, rows),
                 prior=model.prior,
                 cluster=cluster,
                 plan=plan,
@@ -56,7 +56,7 @@ def restore(config: RestoreConfig) -> BatchSummary:
                 stored=store.stored,
             )
             store.flush()
-            findings = read_findings(store, SHOWN)
+            findings = read_findings(store, SHOWN, source.damaged)
             # The full job may have more workers, and fewer cores for each.
             seconds = stats.core_seconds / config.plan(cluster).cores
             return publish(

@@ -43,6 +43,8 @@ class MeasurementInput:
         layout = self._found.layout
         self.count, self.schema = self._found.count, result_schema(layout.id_type, layout.carried)
         self.settings: dict[str, str] = {}
+        self.damaged: dict[str, str] = {}
+        self._listing = listing
         self.seen_by_workers = {"input": layout.root / self._found.shards[0][0].name}
 
     def prepare(self, store: RowStore, card: PriorConfig) -> None:
@@ -50,7 +52,8 @@ class MeasurementInput:
             store.forget_failures()
 
     def digests(self, stored: Stored) -> Digests:
-        return digests_of(self.readers(ONE_BY_ONE))
+        whole = find_measurements(self._listing, tensor_columns(), None)
+        return digests_of([partial(ONE_BY_ONE.measurements, whole.layout, shard) for shard in whole.shards])
 
     def readers(self, batching: Batching) -> list[Reader]:
         return [partial(batching.measurements, self._found.layout, shard) for shard in self._found.shards]
@@ -69,8 +72,8 @@ class MeasurementInput:
             config.tile,
         )
 
-    def noted(self, rows: Sequence[Record]) -> Sequence[Record]:
-        return rows
+    def keep(self, store: RowStore, rows: Sequence[Record]) -> None:
+        store.add(rows)
 
     def sections(self, store: RowStore, findings: ResultStats) -> list[Section]:
         return restore_sections(store, findings, self._found)
