@@ -97,9 +97,13 @@ def _new_noise(seed: int, ids: Sequence[str | int], draw: int, purpose: str) -> 
 def _best_fit(problem: Problem, one_run: Callable[[int], Tensor], draws: range) -> Tensor:
     """For each row, the run with the lowest residual."""
     best = one_run(draws[0])
+    if len(draws) == 1:
+        return best
+    least = problem.residual(best)
     for x in map(one_run, draws[1:]):
-        least = problem.residual(best)
-        best = torch.where(per_row((problem.residual(x) < least) | least.isnan()), x, best)
+        residual = problem.residual(x)
+        better = (residual < least) | least.isnan()
+        best, least = torch.where(per_row(better), x, best), torch.where(better, residual, least)
     return best
 
 

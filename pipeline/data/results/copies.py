@@ -36,11 +36,10 @@ def _is_whole(file: Location, pages: int) -> bool:
     """For a copy whose size has changed, or was not recorded. It is decoded only where its end does not tell."""
     try:
         with file.open() as stream:
-            if not stream.size():
+            if not (size := stream.size()):
                 return False
-            if stream.read_at(min(8, stream.size()), max(0, stream.size() - 8)).endswith(_ENDINGS) or _is_whole_tiff(
-                stream, pages
-            ):
+            ending = stream.read_at(min(8, size), max(0, size - 8))
+            if ending.endswith(_ENDINGS) or _is_whole_tiff(stream, pages):
                 return True
         return sum(1 for _ in decode_pages(read_image(file))) > 0
     except PermissionError:

@@ -3,9 +3,8 @@
 import hashlib
 import time
 import uuid
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +15,7 @@ import pyarrow.compute as pc
 from pipeline.data.results.schemas import check_version, to_table
 from pipeline.data.storage.location import Location
 from pipeline.data.storage.parquet import is_parquet, open_parquet, to_parquet
+from pipeline.data.storage.prefetch import prefetched
 from pipeline.errors import Refused
 
 FLUSH_SECONDS = 5
@@ -147,13 +147,7 @@ class RowStore:
                 present = [name for name in columns if name in reader.schema_arrow.names]
                 return part, reader.schema_arrow, reader.read(present, use_threads=False)
 
-        ahead: deque[Future[_Read]] = deque()
-        with ThreadPoolExecutor(PARTS_AT_ONCE) as threads:
-            for part in self._all_parts():
-                ahead.append(threads.submit(read, part))
-                if len(ahead) == (PARTS_AT_ONCE if self.folder.scheme else 1):
-                    yield ahead.popleft().result()
-            yield from (each.result() for each in ahead)
+        return prefetched(self.folder, read, self._all_parts(), PARTS_AT_ONCE)
 
     def add(self, rows: Sequence[Mapping[str, Any]]) -> None:
         """Rows reach storage within `FLUSH_SECONDS`, as long as this is called now and then, if only with none."""

@@ -11,8 +11,10 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-def prefetched(storage: Location, fetch: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """Like `map`. On an object store, a bounded number of calls run ahead in threads."""
+def prefetched(
+    storage: Location, fetch: Callable[[Item], Result], items: Iterable[Item], most_ahead: int = 2 * CONCURRENT_REQUESTS
+) -> Iterator[Result]:
+    """Like `map`. On an object store, up to `most_ahead` calls run ahead in threads."""
     if not storage.scheme:
         yield from map(fetch, items)
         return
@@ -20,7 +22,7 @@ def prefetched(storage: Location, fetch: Callable[[Item], Result], items: Iterab
     try:
         for item in items:
             ahead.append(threads.submit(fetch, item))
-            if len(ahead) >= 2 * CONCURRENT_REQUESTS:
+            if len(ahead) >= most_ahead:
                 yield ahead.popleft().result()
         while ahead:
             yield ahead.popleft().result()

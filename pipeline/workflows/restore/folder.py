@@ -52,7 +52,7 @@ class ArchiveInput:
         if output.is_new and (self._folder / IMAGES).exists():
             raise Refused(f"output {self._folder} already holds {IMAGES}, which is not ours. Choose another output.")
         self._format, self._scans = config.format, archive.scans[: config.limit]
-        self._restorer = _restorer(config)
+        self._originals, self._restorer = FolderReader(archive.root, archive.masks), _restorer(config)
         self.count, self.schema, self.settings = (
             len(self._scans),
             result_schema(pa.string()),
@@ -76,17 +76,15 @@ class ArchiveInput:
 
     def digests(self, stored: Stored) -> Digests:
         """The checksums of some files that were done before, from all over the archive."""
-        originals = FolderReader(self._archive.root, self._archive.masks)
         done = [scan for scan in self._archive.scans if stored.succeeded(scan.id)]
-        return ((scan.id, originals.read(scan)[2]) for scan in done[:: len(done) // COMPARED_ROWS + 1])
+        return ((scan.id, self._originals.read(scan)[2]) for scan in done[:: len(done) // COMPARED_ROWS + 1])
 
     def readers(self, batching: Batching) -> list[Reader]:
-        originals, starts = FolderReader(self._archive.root, self._archive.masks), range(0, self.count, SHARD_ROWS)
-        return [partial(originals.pending, batching, self._scans[start : start + SHARD_ROWS]) for start in starts]
+        starts = range(0, self.count, SHARD_ROWS)
+        return [partial(self._originals.pending, batching, self._scans[start : start + SHARD_ROWS]) for start in starts]
 
     def work(self, model: str) -> BatchTask:
-        originals = FolderReader(self._archive.root, self._archive.masks)
-        return RestoreFilesTask(originals, self._folder, self._restorer, self._format, ResultRows(model, "png"))
+        return RestoreFilesTask(self._originals, self._folder, self._restorer, self._format, ResultRows(model, "png"))
 
     def keep(self, store: RowStore, rows: Sequence[Record]) -> None:
         """Store the rows. A failure never replaces a success, whose copy may be the last intact picture."""

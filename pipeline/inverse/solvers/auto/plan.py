@@ -69,8 +69,10 @@ class Planner:
     steps: int
     sharpen: bool | None
     passes: int | None
+    settings: Details
+    """All of the solver's settings, as each plan records them."""
 
-    def plan(self, row: RowFacts, draws: bool, settings: Details) -> Plan:
+    def plan(self, row: RowFacts, draws: bool) -> Plan:
         gaussian = row.noise.as_gaussian()
         noise_alone = gaussian and row.copies_pixels and not row.missing
         stages: Stages
@@ -90,9 +92,9 @@ class Planner:
             method, stages = self._invert(row, self.steps)
         used: Details = {"method": method, "passes": self._passes(gaussian), "sharpen": False}
         if method in ("unchanged", "denoiser"):
-            return Plan(stages, settings | used | {"steps": 1})
+            return Plan(stages, self.settings | used | {"steps": 1})
         used["sharpen"] = self._sharpens(row) and not draws
-        return Plan(stages, settings | used | {"spectrum": "measured" if self.prior.spectrum else "power_law"})
+        return Plan(stages, self.settings | used | {"spectrum": "measured" if self.prior.spectrum else "power_law"})
 
     def _sharpens(self, row: RowFacts) -> bool:
         large = self.prior.parameters >= constants.SHARPENING_PARAMETERS

@@ -41,7 +41,8 @@ class Auto(Solver):
     _prior: PriorFacts | None = PrivateAttr(None)
 
     def plans(self, problem: Problem, prior: PriorFacts, draws: bool = False) -> list[Plan]:
-        plans = [self._plan(row, prior, draws) for row in row_facts(problem, draws)]
+        planner = self._planner(prior)
+        plans = [planner.plan(row, draws) for row in row_facts(problem, draws)]
         if (type(self).restore, type(self).draw) == (Auto.restore, Auto.draw):
             return plans
         # A subclass's own method is called, for each group of rows that `auto` would solve alike.
@@ -76,13 +77,12 @@ class Auto(Solver):
             StageContext(problem, denoiser, PriorFacts(sde, spectrum), lambda _: noise), on_progress, True
         )
 
-    def _plan(self, row: RowFacts, prior: PriorFacts, draws: bool) -> Plan:
-        return Planner(prior, self.steps, self.sharpen, self.passes).plan(row, draws, self.settings_used())
+    def _planner(self, prior: PriorFacts) -> Planner:
+        return Planner(prior, self.steps, self.sharpen, self.passes, self.settings_used())
 
     @torch.no_grad()
     def _execute(self, context: StageContext, on_progress: OnProgress, draws: bool) -> Tensor:
         """One plan serves the whole batch here, since one source of noise cannot be divided between rows."""
-        plan = self._plan(
-            max(row_facts(context.problem, draws), key=RowFacts.generality), self._prior or context.prior, draws
-        )
+        row = max(row_facts(context.problem, draws), key=RowFacts.generality)
+        plan = self._planner(self._prior or context.prior).plan(row, draws)
         return execute(plan.stages, context, on_progress)
