@@ -1,16 +1,25 @@
 # How builtin:photo was trained:
-#   python scripts/photo_tiles.py photo-tiles
+#   python scripts/photo_tiles.py PHOTOS photo-tiles
 #   scorepipe train configs/train-builtin-photo.yaml
-#   scorepipe export model=models:/photo@champion output=pipeline/networks/photo
+#   python scripts/ship_prior.py models:/photo@champion pipeline/networks/photo
 input: photo-tiles
 name: photo
 patches: true
-size: 62                 # the patch network takes 6, 14, 22, … without padding
-steps: 12000             # the weights in the box warmed up over 800 of them, where this gives 600
-batch_size: 10
-learning_rate: 0.002
+size: 62                 # the network takes 6, 14, 22, … without padding
+steps: 7600
+batch_size: 16
+learning_rate: 0.003
 network:
-  preset: patch
+  preset: photo
+augment:
+  flips: all
+  scale: [0.6, 2.5]
+  grey: 0.1
+  colour: true
+noise:
+  real: 0.5
+  holes: 0.1
+  blur: 0.15
 sde:
   kind: edm
   log_mean: -1.7         # mostly the low noise levels, which are those that restoration needs

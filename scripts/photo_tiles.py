@@ -1,19 +1,22 @@
-"""Make the training images of builtin:photo: python scripts/photo_tiles.py OUTPUT
+"""Make the training images of builtin:photo: python scripts/photo_tiles.py PHOTOS OUTPUT
 
-It needs Debian's lomiri-wallpapers-16.04. docs/builtin-photo.md has the credits. Twenty photographs are few, so each
-tile is cut at another scale and angle, and given other colours.
+PHOTOS holds the clean photographs that pipeline/networks/photo/credits.csv lists. Training draws every file equally
+often, so all are cut into tiles of about one size. Twenty more photographs come from Debian's lomiri-wallpapers-16.04,
+scikit-image and scikit-learn. Most of those are large, so each of their tiles is cut at another scale and angle.
 """
 
 import argparse
 import math
+from collections.abc import Iterator
 from importlib.resources import files
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
-from scipy.ndimage import gaussian_filter
 
-SIDE = 192
+SIDE, CUT_TILES = 300, 200
+LEAST_GRADIENT = 1.0
+"""A tile whose neighbouring pixels differ by fewer levels than this is blank, and teaches next to nothing."""
 WALLPAPERS, SKIMAGE = Path("/usr/share/backgrounds"), Path(str(files("skimage") / "data"))
 SKLEARN = Path(str(files("sklearn") / "datasets" / "images"))
 
@@ -40,7 +43,6 @@ PHOTOGRAPHS = {
     SKLEARN / "china.jpg": (7, 0.8),
     SKLEARN / "flower.jpg": (2, 0.8),
 }
-LUMA = np.array([0.299, 0.587, 0.114])
 
 
 def cut(photo: Image.Image, largest: float, random: np.random.Generator) -> Image.Image:
@@ -62,36 +64,30 @@ def cut(photo: Image.Image, largest: float, random: np.random.Generator) -> Imag
     return part.resize((min(SIDE, side),) * 2, method, (margin, margin, margin + side, margin + side))
 
 
-def recoloured(pixels: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    """One tile in ten comes out grey, as much of an archive is."""
-    pixels = pixels ** math.exp(random.normal(-0.05, 0.2))
-    if random.random() < 0.25:
-        pixels = pixels[..., random.permutation(3)]
-    grey = (pixels @ LUMA)[..., None]
-    if random.random() < 0.1:
-        return grey.repeat(3, axis=2)
-    # At a camera's own resolution, colour has far less fine detail than these shrunk photographs have.
-    colour = gaussian_filter(pixels - grey, random.choice([0, 0.5, 0.8, 1.2]), axes=(0, 1))
-    pixels = (grey + random.uniform(0.5, 1.2) * colour) * np.exp(random.normal(0, 0.06, 3))
-    return pixels.mean() + random.uniform(0.65, 1.2) * (pixels - pixels.mean()) + random.normal(0, 0.04)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("output", type=Path)
-    parser.add_argument("--count", type=int, default=4000)
-    arguments = parser.parse_args()
-    arguments.output.mkdir(parents=True, exist_ok=True)
+def tiles(folder: Path) -> Iterator[tuple[str, np.ndarray]]:
+    for path in sorted(folder.rglob("*.webp")):
+        pixels = np.asarray(Image.open(path).convert("RGB"))
+        down, across = (max(1, round(side / SIDE)) for side in pixels.shape[:2])
+        parts = (part for band in np.array_split(pixels, down) for part in np.array_split(band, across, axis=1))
+        yield from ((f"{path.parent.name}-{path.stem}-{number}", part) for number, part in enumerate(parts))
     random, total = np.random.default_rng(0), sum(share for share, _ in PHOTOGRAPHS.values())
     for path, (share, largest) in PHOTOGRAPHS.items():
         photo = Image.open(path).convert("RGB")
         if (shrink := int(0.5 / largest + 0.6)) > 1:
             photo, largest = photo.reduce(shrink), largest * shrink
-        for number in range(arguments.count * share // total):
-            pixels = np.rot90(np.asarray(cut(photo, largest, random)) / 255, random.integers(4))
-            pixels = recoloured(pixels[:, :: random.choice([1, -1])], random)
-            tile = Image.fromarray(np.rint(pixels.clip(0, 1) * 255).astype(np.uint8))
-            tile.save(arguments.output / f"{path.stem}-{number:04d}.png", compress_level=1)
+        for number in range(CUT_TILES * share // total):
+            yield f"{path.stem}-{number}", np.asarray(cut(photo, largest, random))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("photos", type=Path)
+    parser.add_argument("output", type=Path)
+    arguments = parser.parse_args()
+    arguments.output.mkdir(parents=True, exist_ok=True)
+    for name, pixels in tiles(arguments.photos):
+        if np.abs(np.diff(pixels.astype(np.int16), axis=1)).mean() >= LEAST_GRADIENT:
+            Image.fromarray(pixels).save(arguments.output / f"{name}.png", compress_level=1)
 
 
 if __name__ == "__main__":

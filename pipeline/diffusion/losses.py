@@ -42,6 +42,15 @@ class ScoreMatching:
         raw = network(x0 + per_row(sigma) * eps, sigma, label)
         return weight * (raw.to(x0.dtype) - target).square().mean(dim=(1, 2, 3))
 
+    def of_degraded(self, raw: Tensor, x0: Tensor, noisy: Tensor, sigma: Tensor, error_std: Tensor) -> Tensor:
+        """Each row's loss where the damage is not white noise. The minimum is still at the posterior mean.
+
+        The squared error has EDM's weight for a σ of `error_std`, so that all kinds of damage count about alike.
+        """
+        skip, out = c_skip_c_out(self.prediction, per_row(sigma), self.data_std)
+        error = skip * noisy + out * raw.to(x0.dtype) - x0
+        return error.square().mean(dim=(1, 2, 3)) * (error_std**-2 + self.data_std**-2)
+
     def untrained(self, x0: Tensor, t: Tensor, eps: Tensor) -> Tensor:
         """Each row's loss for a network whose output is zero. A target of less than unit variance counts as that."""
         _, target, weight = self._regression(x0, t, eps)

@@ -48,9 +48,18 @@ def natural_spectrum(channels: int) -> Spectrum:
 
 def power_like(spectrum: Spectrum, images: Tensor) -> Tensor:
     """(C, H, W): the mean square of each DCT coefficient of such images."""
-    stored = torch.tensor(spectrum, dtype=torch.float64).clamp_min(_LEAST_POWER).log()
     strips = _octaves(*images.shape[2:]).split(max(1, _CACHED_VALUES // images.shape[3]))
-    return torch.cat([_interpolate(strip, _OCTAVES, stored).exp().to(images) for strip in strips], dim=1)
+    return torch.cat([_power_at_octaves(spectrum, strip).to(images) for strip in strips], dim=1)
+
+
+def power_at(spectrum: Spectrum, frequencies: Tensor) -> Tensor:
+    """(C, …): the power at these distances from the origin, in cycles per pixel."""
+    return _power_at_octaves(spectrum, frequencies.double().log2().clamp_min(_OCTAVES[0])).to(frequencies)
+
+
+def _power_at_octaves(spectrum: Spectrum, octaves: Tensor) -> Tensor:
+    stored = torch.tensor(spectrum, dtype=torch.float64).clamp_min(_LEAST_POWER).log()
+    return _interpolate(octaves, _OCTAVES, stored).exp()
 
 
 def bounded(power: Tensor, most: float) -> Tensor:

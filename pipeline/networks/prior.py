@@ -14,12 +14,14 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from pipeline.diffusion.denoiser import per_row
+from pipeline.diffusion.noise_profile import NoiseMix, NoiseProfile
 from pipeline.diffusion.prediction import Prediction, c_skip_c_out
 from pipeline.diffusion.sde import AnyProcess
 from pipeline.errors import Refused
 from pipeline.networks.architectures.adm import ADMArchitecture
 from pipeline.networks.architectures.base import DataSpec
 from pipeline.networks.architectures.diffusers_unet import DiffusersArchitecture
+from pipeline.networks.architectures.pyramid import PyramidArchitecture
 from pipeline.networks.architectures.shrinkage import ShrinkageArchitecture
 from pipeline.networks.architectures.unet import UNetArchitecture
 from pipeline.settings import Settings, explain, parse_json
@@ -35,7 +37,8 @@ MAX_HEADER_BYTES = 8 * 2**20
 
 Side = Annotated[int, Field(ge=1, le=MAX_SIZE)]
 AnyArchitecture = Annotated[
-    UNetArchitecture | ShrinkageArchitecture | DiffusersArchitecture | ADMArchitecture, Field(discriminator="kind")
+    UNetArchitecture | ShrinkageArchitecture | PyramidArchitecture | DiffusersArchitecture | ADMArchitecture,
+    Field(discriminator="kind"),
 ]
 
 
@@ -59,6 +62,7 @@ class PriorConfig(Settings):
     patches: bool = Field(False, description="Whether those were patches of larger images.")
     classes: tuple[str, ...] = ()
     data: DataStatistics = DataStatistics()
+    noise: NoiseMix = Field(NoiseMix(), description="What it was trained on beside white noise, and so can be told of.")
     provenance: dict[str, JsonValue] = Field({}, description="Where the weights come from. Nothing depends on it.")
 
     @model_validator(mode="after")
@@ -72,6 +76,8 @@ class PriorConfig(Settings):
             raise ValueError(
                 f"data.spectrum has {len(self.data.spectrum):,} components, but channels is {self.channels}"
             )
+        if self.noise.total() and not self.network.takes_profile():
+            raise ValueError(f"noise needs a network that can be told of it, and a {self.network.kind} cannot")
         return self
 
     def build(self) -> nn.Module:
@@ -94,18 +100,25 @@ class Prior(nn.Module):
         self.precision = precision
         return self
 
-    def with_variance(self, noisy: Tensor, sigma: Tensor, label: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+    def with_variance(
+        self, noisy: Tensor, sigma: Tensor, label: Tensor | None = None, profile: NoiseProfile | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        if profile is not None and not self.card.noise.total():
+            raise ValueError("This prior was trained on white noise alone, so it takes no profile.")
+        told = () if profile is None else (profile,)
         if self.precision == torch.float32:
-            raw = self.network(noisy, sigma, label)
+            raw = self.network(noisy, sigma, label, *told)
         else:
             with torch.autocast(noisy.device.type, self.precision):
-                raw = self.network(noisy, sigma, label).to(noisy.dtype)
+                raw = self.network(noisy, sigma, label, *told).to(noisy.dtype)
         raw, mix = raw[:, : self.card.channels], raw[:, self.card.channels :]
         skip, out = c_skip_c_out(self.card.prediction, per_row(sigma), self.card.data.std)
         return skip * noisy + out * raw, (mix + 1) / 2 if mix.numel() else None
 
-    def forward(self, noisy: Tensor, sigma: Tensor, label: Tensor | None = None) -> Tensor:
-        return self.with_variance(noisy, sigma, label)[0]
+    def forward(
+        self, noisy: Tensor, sigma: Tensor, label: Tensor | None = None, profile: NoiseProfile | None = None
+    ) -> Tensor:
+        return self.with_variance(noisy, sigma, label, profile)[0]
 
     def parameter_count(self) -> int:
         return sum(each.numel() for each in self.parameters())

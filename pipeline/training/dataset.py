@@ -17,6 +17,7 @@ from pipeline.data.images.transforms import fit, to_bytes, with_channels
 from pipeline.errors import Stopped
 from pipeline.runtime.cluster.datasets import stream, stream_values
 from pipeline.runtime.cluster.events import EventQueue
+from pipeline.training.augmentation import NO_AUGMENTATION, Augmentation
 from pipeline.training.batch import Batch, rank_range
 from pipeline.training.dataset_index import DatasetIndex
 from pipeline.training.order import MIXED_CHUNKS, ExampleOrder
@@ -38,6 +39,7 @@ class TrainDataset:
     """Every example, if they are few enough to keep."""
     sectioned: bool = True
     """Whether a large dataset is shuffled in sections. A run that was begun without them goes on without."""
+    augmentation: Augmentation = NO_AUGMENTATION
 
     @property
     def block_examples(self) -> int:
@@ -78,6 +80,9 @@ class TrainDataset:
         """Bytes (N, C, H, W) and labels at these places in the endless sequence of epochs."""
         images, corners = self.order.at(positions)
         pixels = self._read(images, corners) if self.decoded is None else ray.get(self.decoded)[images]
+        if self.augmentation != NO_AUGMENTATION:
+            changed = map(self.augmentation.changed, pixels / np.float32(255), _generators(corners, "change"))
+            pixels = to_bytes(np.stack(list(changed)))
         return pixels, self.index.label[images]
 
     def kept_if_small(self, examples: int, cores: int) -> "TrainDataset":
@@ -126,8 +131,8 @@ class TrainDataset:
         image = with_channels(decode(content), channels)
         if not self.patches or min(image.shape[1:]) < size:
             return to_bytes(fit(image, size))
-        starts = (corners * (np.array(image.shape[1:]) - size + 1)).astype(int)
-        return to_bytes(np.stack([image[:, top : top + size, left : left + size] for top, left in starts]))
+        pairs = zip(corners, _generators(corners, "scale"), strict=True)
+        return to_bytes(np.stack([self.augmentation.patch(image, size, *pair) for pair in pairs]))
 
     def blocks(self, steps: range, batch_size: int, ranks: int, readers: int) -> Dataset:
         """A row for each step and worker. Blocks take turns by rank, as Ray Train deals them out."""
@@ -137,6 +142,11 @@ class TrainDataset:
         return stream(
             [partial(_block, shared, span, batch_size, rank, ranks) for span in spans for rank in range(ranks)], readers
         )
+
+
+def _generators(corners: np.ndarray, purpose: str) -> Iterator[np.random.Generator]:
+    """One for each example. The two random numbers that the order gives it serve as its seed."""
+    return (np.random.default_rng([*corner.view(np.uint64), *purpose.encode()]) for corner in corners)
 
 
 def _decoded(shared: "ray.ObjectRef[TrainDataset]", images: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:

@@ -9,9 +9,9 @@ HALF_LIFE_SHARE = 0.05
 MAX_HALF_LIFE_IMAGES = 500_000
 
 
-def ema_decay(step: int, batch_size: int) -> float:
+def ema_decay(step: int, batch_size: int, longest: int = MAX_HALF_LIFE_IMAGES) -> float:
     """The decay at step 1, 2, …: the half-life is a fraction of the images seen, as in EDM, so short runs work too."""
-    half_life = min(MAX_HALF_LIFE_IMAGES, HALF_LIFE_SHARE * step * batch_size)
+    half_life = min(longest, HALF_LIFE_SHARE * step * batch_size)
     return 0.5 ** (batch_size / half_life)
 
 

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, Literal
 
 import torch
@@ -13,12 +14,14 @@ from torch.nn.parallel import DistributedDataParallel
 
 from pipeline.diffusion.denoiser import to_model_range
 from pipeline.diffusion.losses import ScoreMatching, Weighting
+from pipeline.diffusion.noise_profile import NoiseProfile
 from pipeline.diffusion.randomness import row_generator
 from pipeline.networks.acceleration.compilation import Compiled
-from pipeline.networks.acceleration.optimise import activation_bytes
+from pipeline.networks.acceleration.optimise import activation_bytes, optimise_for_training
 from pipeline.networks.prior import Prior, PriorConfig, storable
 from pipeline.training.batch import Batch, rank_range
-from pipeline.training.ema import EMA, ema_decay
+from pipeline.training.degraded_batch import DegradedBatch
+from pipeline.training.ema import EMA, MAX_HALF_LIFE_IMAGES, ema_decay
 from pipeline.training.muon import Muon, hidden_matrices
 
 Optimiser = Literal["muon", "adam"]
@@ -41,6 +44,8 @@ class Hyperparameters:
     learning_rate: float
     seed: int
     optimiser: Optimiser = "muon"
+    dropout: float = 0.0
+    ema_half_life: int = MAX_HALF_LIFE_IMAGES
 
     def rate(self, step: int) -> float:
         """The learning rate at step 1, 2, …. It warms up, holds, and then decays linearly."""
@@ -68,8 +73,13 @@ class Learner:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(hyperparameters.seed)
             self.network = hyperparameters.card.build().to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        # A foreign network may have dropout, whose randomness would not follow from the step.
+        # A foreign network's own dropout stays off. `step` seeds the one that the run asks for.
         self.ema = EMA(self.network.eval())
+        for layer in self.network.modules():
+            if isinstance(layer, torch.nn.Dropout) and hyperparameters.dropout:
+                layer.train().p = hyperparameters.dropout
+        if not compiled:
+            optimise_for_training(self.network, device, precision)
         self._replica: Any = Compiled(self.network, notify) if compiled else self.network
         if workers > 1:
             self._replica = DistributedDataParallel(
@@ -108,9 +118,9 @@ class Learner:
         eps = torch.cat(groups)[own.start % NOISE_GROUP :][: len(batch.images)].to(self._device)
         return self.hyperparameters.card.sde.training_time(uniform[own]), eps, dropped[own]
 
-    def _predict(self, noisy: Tensor, sigma: Tensor, label: Tensor | None = None) -> Tensor:
+    def _predict(self, noisy: Tensor, sigma: Tensor, label: Tensor | None = None, *told: NoiseProfile) -> Tensor:
         """Without a foreign network's learned variance, which this loss does not train."""
-        return self._replica(noisy, sigma, label)[:, : self.hyperparameters.card.channels]
+        return self._replica(noisy, sigma, label, *told)[:, : self.hyperparameters.card.channels]
 
     def _on_device(self, values: Tensor) -> Tensor:
         return values.pin_memory().to(self._device, non_blocking=True) if self._device.type == "cuda" else values
@@ -121,12 +131,20 @@ class Learner:
         x0 = to_model_range(self._on_device(torch.from_numpy(batch.images)) / 255)
         classes = len(self.hyperparameters.card.classes)
         label = self._on_device(torch.from_numpy(batch.labels).masked_fill(dropped, classes)) if classes else None
+        degraded = self._degraded(batch, t) if self.hyperparameters.card.noise.total() else None
+        if self.hyperparameters.dropout:
+            seeds = row_generator(self.hyperparameters.seed, batch.step, "dropout", batch.rank)
+            torch.manual_seed(int(seeds.integers(2**63)))
         passes, total = math.ceil(len(x0) / self.micro_batch_size), x0.new_zeros(())
         for index in range(passes):
             own = rank_range(len(x0), index, passes)
             with self._replica.no_sync() if self._workers > 1 and index < passes - 1 else nullcontext():
                 with self._autocast():
-                    losses = self._loss(self._predict, x0[own], t[own], eps[own], None if label is None else label[own])
+                    rows = x0[own], t[own], eps[own], None if label is None else label[own]
+                    if degraded is None:
+                        losses = self._loss(self._predict, *rows)
+                    else:
+                        losses = degraded.each(itemgetter(own)).losses(self._loss, self._predict, *rows)
                 loss = losses.sum() / self.hyperparameters.batch_size
                 # DDP averages the workers' gradients, and their shares are to be added.
                 self._scaler.scale(loss * self._workers).backward()
@@ -142,8 +160,16 @@ class Learner:
             self._scaler.step(optimiser)
             optimiser.zero_grad()
         self._scaler.update()
-        self.ema.update(ema_decay(batch.step, self.hyperparameters.batch_size))
+        self.ema.update(ema_decay(batch.step, self.hyperparameters.batch_size, self.hyperparameters.ema_half_life))
         return total
+
+    def _degraded(self, batch: Batch, t: Tensor) -> DegradedBatch:
+        """Each example's damage follows from its place in the step, however the step is divided among workers."""
+        card, seed = self.hyperparameters.card, self.hyperparameters.seed
+        first = rank_range(self.hyperparameters.batch_size, batch.rank, self._workers).start
+        generators = [row_generator(seed, batch.step, "degrade", first + index) for index in range(len(t))]
+        x0 = to_model_range(torch.from_numpy(batch.images) / 255)
+        return DegradedBatch.of(x0, card.sde.sigma(t).tolist(), card, generators).each(self._on_device)
 
     def _share_overflow(self) -> None:
         """The scaler skips only an optimiser whose own gradients overflowed, but clipping spreads that to all."""

@@ -52,6 +52,13 @@ def activation_bytes(network: nn.Module, x: Tensor) -> int:
     return max(1, sum(kept.values()))
 
 
+def optimise_for_training(network: nn.Module, device: torch.device, precision: torch.dtype) -> None:
+    """In place, for a network that is not compiled. Its weights keep their names and values."""
+    if (device.type, precision) == ("cpu", torch.float32):
+        for layer in filter(winograd.suits, network.modules()):
+            layer.__class__ = winograd.TrainedWinogradConv2d
+
+
 def optimise_for_inference(
     prior: Prior,
     device: torch.device,

@@ -1,4 +1,4 @@
-"""Frozen 3 × 3 convolutions by Winograd's F(4 × 4, 3 × 3), with the matrices of Lavin and Gray (2016).
+"""3 × 3 convolutions by Winograd's F(4 × 4, 3 × 3), with the matrices of Lavin and Gray (2016).
 
 A block of 4 × 4 outputs takes 36 products for each pair of channels instead of 144. That pays on a CPU in fp32, where
 torch convolves directly. The transformed kernels are four times as large, and rounding errors about ten times.
@@ -9,7 +9,7 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor, nn
 
-LEAST_CHANNELS = 128
+LEAST_CHANNELS = 64
 """With fewer channels, the transforms cost more than the saved multiplications."""
 LEAST_BLOCKS = 16
 """With fewer blocks in a batch, reading the transformed kernels costs more than the algorithm saves."""
@@ -47,8 +47,7 @@ class WinogradConv2d(nn.Conv2d):
 
     @classmethod
     def take_over(cls, layer: nn.Conv2d) -> None:
-        taps = layer.weight.detach().permute(2, 3, 1, 0).flatten(0, 1)
-        layer.register_buffer("kernels", torch.tensordot(_KERNEL.to(taps), taps, dims=1) / 24**2, persistent=False)
+        layer.register_buffer("kernels", _transformed(layer.weight.detach()), persistent=False)
         layer.__class__ = cls
 
     def forward(self, x: Tensor) -> Tensor:
@@ -70,19 +69,67 @@ class _OfInput(torch.autograd.Function):
         return _convolve(slope, _INPUT.flip(1), context.kernels.mT, _OUTPUT.flip(0), None), None, None
 
 
-def _convolve(x: Tensor, before: Tensor, kernels: Tensor, after: Tensor, bias: Tensor | None) -> Tensor:
+class TrainedWinogradConv2d(nn.Conv2d):
+    """The same for a layer that is being trained. Its kernels are transformed anew in each pass."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x[:, 0].numel() < 16 * LEAST_BLOCKS:
+            return super().forward(x)
+        return _OfInputAndWeight.apply(x, self.weight, self.bias)
+
+
+class _OfInputAndWeight(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        kernels = _transformed(weight)
+        context.save_for_backward(x, kernels)
+        return _convolve(x, _INPUT, kernels, _OUTPUT, bias)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, slope: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The input's gradient is linear in the kernels, and theirs is that of its inner product with the input."""
+        x, kernels = context.saved_tensors
+        of_kernels = torch.zeros_like(kernels)
+        of_x = _convolve(slope, _INPUT.flip(1), kernels.mT, _OUTPUT.flip(0), None, (x, of_kernels))
+        of_weight = (_KERNEL.to(x).T / 24**2 @ of_kernels.flatten(1)).view(3, 3, *kernels.shape[1:])
+        return of_x, of_weight.permute(3, 2, 0, 1), slope.sum(dim=(0, 2, 3)) if context.needs_input_grad[2] else None
+
+
+def _transformed(weight: Tensor) -> Tensor:
+    """(36, in, out)."""
+    return torch.tensordot(_KERNEL.to(weight) / 24**2, weight.permute(2, 3, 1, 0).flatten(0, 1), dims=1)
+
+
+def _convolve(
+    x: Tensor,
+    before: Tensor,
+    kernels: Tensor,
+    after: Tensor,
+    bias: Tensor | None,
+    paired: tuple[Tensor, Tensor] | None = None,
+) -> Tensor:
+    """`paired` is an image like the result, and where to add their inner product's gradient in `kernels.mT`."""
     (rows, channels, height, width), outputs = x.shape, kernels.shape[2]
     down, across = -(-height // 4), -(-width // 4)
     before, after, bias = before.to(x), after.to(x), x.new_zeros(()) if bias is None else bias
     y = x.new_empty(rows, down, 4, across, 4, outputs)
+    if paired:
+        other = nn.functional.pad(paired[0].permute(0, 2, 3, 1), (0, 0, 0, -width % 4, 0, -height % 4)).reshape(y.shape)
     lines = max(1, BLOCKS_AT_ONCE // across)
     images = max(1, lines // down)
-    for some, made in zip(x.permute(0, 2, 3, 1).split(images), y.split(images), strict=True):
+    for first in range(0, rows, images):
+        some = x[first : first + images].permute(0, 2, 3, 1)
         padded = nn.functional.pad(some, (0, 0, 1, 4 * across + 1 - width, 1, 4 * down + 1 - height))
         blocks = padded.unfold(1, 6, 4).unfold(2, 6, 4).movedim(3, 5)
-        for band, place in zip(blocks.split(lines, 1), made.transpose(2, 3).split(lines, 1), strict=True):
-            products = _each(before, band.reshape(-1, 36, channels)).transpose(0, 1) @ kernels
-            torch.add(_each(after, products.transpose(0, 1)).view(place.shape), bias, out=place)
+        for top in range(0, down, lines):
+            band = slice(first, first + images), slice(top, top + lines)
+            spectra = _each(before, blocks[:, band[1]].reshape(-1, 36, channels)).transpose(0, 1)
+            place = y[band].transpose(2, 3)
+            torch.add(_each(after, (spectra @ kernels).transpose(0, 1)).view(place.shape), bias, out=place)
+            if paired:
+                weights = _each(after.T, other[band].transpose(2, 3).reshape(-1, 16, outputs))
+                paired[1].baddbmm_(weights.permute(1, 2, 0), spectra)
     whole = y.view(rows, 4 * down, 4 * across, outputs).permute(0, 3, 1, 2)
     # Detached, since autograd would not let the caller change a view in place.
     return whole[..., :height, :width].contiguous(memory_format=torch.channels_last).detach()

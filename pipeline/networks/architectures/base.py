@@ -34,6 +34,10 @@ class Architecture(Settings):
         """Whether a pixel depends on its surroundings only."""
         return False
 
+    def takes_profile(self) -> bool:
+        """Whether the module takes a `NoiseProfile` as a fourth argument."""
+        return False
+
 
 def pad_to_multiple(x: Tensor, multiple: int) -> Tensor:
     """Extend the bottom and the right. Mirrored pixels keep the noise white; a tiny image repeats its edge."""

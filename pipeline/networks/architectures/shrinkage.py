@@ -22,9 +22,9 @@ _EMBEDDING = 64
 _LARGEST_INPUT = 6.0
 _THRESHOLD, _SLOPE, _GAIN = 2.5, 1.3, 4.0
 """At first, the fraction sigmoid(threshold - slope ln(1 + c²)) of a coefficient c counts as noise."""
-_FADING = 3.0
+FADING = 3.0
 """Above this level, which training seldom visits, little but the blocks' means is kept. Any error grows with σ."""
-_MAX_EMBEDDED_SIGMA = 6.0
+MAX_EMBEDDED_SIGMA = 6.0
 """The U-Net has no normalisation, so at a level that it has never seen its output could be of any size."""
 
 
@@ -41,17 +41,29 @@ class ShrinkageArchitecture(Architecture):
         return True
 
 
-def _cosines(length: int) -> Tensor:
+def cosines(length: int) -> Tensor:
     """The rows are the orthonormal DCT-II's basis."""
     k = torch.arange(length)
     return F.normalize(torch.cos(math.pi * k[:, None] * (k + 0.5) / length), dim=1)
 
 
-def _mirrored(length: int, before: int, after: int, device: torch.device) -> Tensor:
+def mirrored(length: int, before: int, after: int, device: torch.device) -> Tensor:
     """Indices that extend an axis by reflection, however short it is."""
     period = max(1, 2 * length - 2)
     index = torch.arange(-before, length + after, device=device) % period
     return index.minimum(period - index)
+
+
+def sizes(coefficients: Tensor) -> tuple[Tensor, Tensor]:
+    """Two bounded views of coefficients that are counted in units of the noise: one with their signs, one without."""
+    return (
+        coefficients * torch.rsqrt(1 + (coefficients / _LARGEST_INPUT).square()),
+        torch.log1p(coefficients.square()),
+    )
+
+
+def kept_share(size: Tensor, gate: Tensor) -> Tensor:
+    return torch.sigmoid(_SLOPE * size - _GAIN * gate - _THRESHOLD)
 
 
 class Shrinkage(Conditioned):
@@ -64,7 +76,7 @@ class Shrinkage(Conditioned):
         self.data_spec, self.stride = data_spec, architecture.stride
         self.multiple = 2 ** (len(architecture.widths) - 1)
         side, channels, width = 2 * self.stride, data_spec.channels, architecture.widths[0]
-        basis = torch.einsum("ac,uy,vx->auvcyx", _cosines(channels), _cosines(side), _cosines(side)).flatten(0, 2)
+        basis = torch.einsum("ac,uy,vx->auvcyx", cosines(channels), cosines(side), cosines(side)).flatten(0, 2)
         # The windows of the blocks that share a pixel add up to 1.
         window = torch.sin(math.pi * (torch.arange(side) + 0.5) / side) ** 2
         self.register_buffer("analysis", basis, persistent=False)
@@ -78,7 +90,7 @@ class Shrinkage(Conditioned):
     def forward(self, noisy: Tensor, sigma: Tensor, label: Tensor | None = None) -> Tensor:
         level, stride, (height, width) = per_row(sigma), self.stride, noisy.shape[2:]
         down, across = (
-            _mirrored(side, stride, stride + -(side + stride) % (stride * self.multiple), noisy.device)
+            mirrored(side, stride, stride + -(side + stride) % (stride * self.multiple), noisy.device)
             for side in (height, width)
         )
         padded = noisy.index_select(2, down).index_select(3, across).contiguous(memory_format=torch.channels_last)
@@ -87,11 +99,11 @@ class Shrinkage(Conditioned):
         # A block's mean is far above the noise, so it has its own scale, and is shrunk as a Gaussian's would be.
         noise_share = level**2 / (level**2 + len(self.analysis) * self.data_spec.data_std**2)
         scaled = coefficients * torch.where(self.is_mean, noise_share.sqrt(), 1)
-        size = torch.log1p(scaled.square())
-        seen = torch.cat([scaled * torch.rsqrt(1 + (scaled / _LARGEST_INPUT).square()), size], dim=1)
-        embedding = self.embed(sigma.clamp_max(_MAX_EMBEDDED_SIGMA), label)
+        squashed, size = sizes(scaled)
+        seen = torch.cat([squashed, size], dim=1)
+        embedding = self.embed(sigma.clamp_max(MAX_EMBEDDED_SIGMA), label)
         gate, added = self.head(self.levels(self.stem(seen), embedding)).to(size).chunk(2, dim=1)
-        fade, kept = 1 / (1 + (level / _FADING) ** 2), torch.sigmoid(_SLOPE * size - _GAIN * gate - _THRESHOLD)
+        fade, kept = 1 / (1 + (level / FADING) ** 2), kept_share(size, gate)
         share = torch.where(self.is_mean, noise_share, 1 - fade * kept)
         with torch.autocast(noisy.device.type, enabled=False):
             eps = F.conv_transpose2d((fade * added).addcmul(share, coefficients), self.synthesis, stride=stride)

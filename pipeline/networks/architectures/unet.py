@@ -75,13 +75,14 @@ class Block(nn.Module):
         self.first = nn.Sequential(_norm(width, group_norm), nn.SiLU(), nn.Conv2d(width, width, 3, padding=1))
         self.norm = _norm(width, group_norm)
         self.modulation = nn.Linear(embedding, 2 * width)
+        self.dropout = nn.Dropout(0)
         self.second = zeroed(nn.Conv2d(width, width, 3, padding=1))
         self.attention = Attention(width) if attention else nn.Identity()
 
     def forward(self, x: Tensor, embedding: Tensor) -> Tensor:
         scale, shift = self.modulation(embedding)[:, :, None, None].chunk(2, dim=1)
         hidden = torch.addcmul(shift, self.norm(self.first(x)), 1 + scale)
-        return self.attention(x + self.second(F.silu(hidden)))
+        return self.attention(x + self.second(self.dropout(F.silu(hidden))))
 
 
 class Level(nn.Module):

@@ -2,15 +2,19 @@
 
 import re
 from contextlib import suppress
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveInt, field_validator
+from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from pipeline.diffusion.losses import Weighting
+from pipeline.diffusion.noise_profile import NoiseMix
 from pipeline.diffusion.prediction import Prediction
 from pipeline.diffusion.sde import EDM, AnyProcess
-from pipeline.networks.architectures.presets import Preset
+from pipeline.networks.architectures.presets import PRESETS, OwnArchitecture, Preset
+from pipeline.networks.architectures.unet import Widths
 from pipeline.settings import Settings
+from pipeline.training.augmentation import Augmentation
+from pipeline.training.ema import MAX_HALF_LIFE_IMAGES
 from pipeline.training.learner import Optimiser
 from pipeline.workflows.common.config import IMAGES, PathOrUri, RayConfig, as_fraction
 
@@ -35,8 +39,18 @@ class Network(Settings):
     preset: Preset = Field(
         "small",
         description="tiny has 0.3M parameters, small 4M, base 23M, large 44M, and huge, for 256 pixels, 102M. "
-        "patch has 1.2M, takes images of any size, and is the default with patches=true.",
+        "patch has 1.2M, takes images of any size, and is the default with patches=true. "
+        "photo has 4.3M, is like it, and can be told of the damage that `noise` adds. It is the default then.",
     )
+    widths: Widths | None = Field(
+        None, description="Channels at each level, finest first, in place of the preset's. Multiples of 8."
+    )
+    blocks: int | None = Field(
+        None, ge=1, le=16, description="Residual blocks in each level, each way, in place of the preset's."
+    )
+
+    def architecture(self) -> OwnArchitecture:
+        return PRESETS[self.preset].model_copy(update=self.model_dump(exclude={"preset"}, exclude_none=True))
 
 
 class TrainConfig(RayConfig):
@@ -71,6 +85,13 @@ class TrainConfig(RayConfig):
         "By default 2%, 128 images at most, and none of fewer than 32.",
     )
     network: Network = Network()
+    dropout: float = Field(0, ge=0, lt=1, description="The share of hidden values dropped. 0.1 suits a small dataset.")
+    ema_half_life: PositiveInt = Field(
+        MAX_HALF_LIFE_IMAGES,
+        description="The half-life of the weights' average, in images. It never exceeds 5% of those seen so far.",
+    )
+    augment: Augmentation = Augmentation()
+    noise: NoiseMix = NoiseMix()
     sde: AnyProcess = Field(EDM(), description="The forward process.")
     prediction: Prediction = Field("edm", description="What the network outputs. edm mixes the image and the noise.")
     loss: Weighting | None = Field(
@@ -94,6 +115,17 @@ class TrainConfig(RayConfig):
     @classmethod
     def _validation_is_a_share(cls, value: Any) -> Any:
         return share_or_place(value, "from 0 to below 1")
+
+    @model_validator(mode="after")
+    def _suits_the_network(self) -> Self:
+        if self.noise.total() and "preset" in self.network.model_fields_set and self.network.preset != "photo":
+            raise ValueError(
+                f"noise needs a network that can be told of it, and {self.network.preset} cannot. "
+                "Use network.preset=photo"
+            )
+        if self.augment.scale != (1, 1) and not (self.patches or self.init):
+            raise ValueError("augment.scale applies to patches. Add patches=true, or leave it out")
+        return self
 
     def rate(self, init: bool) -> float:
         """A short run has to move fast. The rule was fitted to runs of some hundred to some thousand steps."""

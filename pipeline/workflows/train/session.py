@@ -42,6 +42,7 @@ SETTINGS = frozenset(
     | {"optimiser", "learning_rate"}
 )
 """The keys that a run's weights depend on, besides its data, its start and its length."""
+LATER_SETTINGS = frozenset({"dropout", "ema_half_life", "augment", "noise"})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,7 +111,7 @@ class TrainingSession:
         assert config.loss is not None
         rate, long = config.rate(bool(init)), config.steps - start >= COMPILED_STEPS
         return TrainLoopConfig(
-            Hyperparameters(card, config.loss, config.steps, config.batch_size, rate, config.seed, config.optimiser),
+            Hyperparameters(card, config.loss, config.steps, config.batch_size, rate, config.seed, config.optimiser, config.dropout, config.ema_half_life),
             start,
             ray.put(init.prior.network.state_dict()) if init else None,
             checkpoints,
@@ -148,7 +149,7 @@ class TrainingSession:
     ) -> TrainSummary:
         """Start the run, resume it, or find it done. `tags` go on its version, as that is made."""
         config = _resolved(self._continued(config), images, init)
-        settings: dict[str, Any] = config.model_dump(mode="json", include=set(SETTINGS)) | {"dataset": images.digest}
+        settings = _settings(config) | {"dataset": images.digest}
         settings |= {"init": init.digest} if init else {}
         digest = hashlib.sha256(json.dumps([settings, config.steps], sort_keys=True).encode()).hexdigest()
         name = config.run or f"{config.name}-{digest[:10]}"
@@ -179,7 +180,7 @@ class TrainingSession:
                     channels = init.prior.card.channels if init else int(images.shapes[:, 0].max())
                     shape = channels, settings["size"], settings["size"]
                     dataset = TrainDataset(
-                        images, shape, config.patches, config.seed, sectioned=checkpoints.is_sectioned()
+                        images, shape, config.patches, config.seed, sectioned=checkpoints.is_sectioned(), augmentation=config.augment
                     )
                     card = (
                         read_card(checkpoints.read(start, (CARD,))[CARD], CARD)
@@ -242,22 +243,37 @@ def _brought(card: PriorConfig) -> dict[str, Any]:
 
 
 def conflicting_keys(config: TrainConfig, card: PriorConfig) -> list[str]:
-    """The keys that were set to something other than this prior has."""
-    given = config.model_fields_set
-    return [key for key, value in _brought(card).items() if key in given and getattr(config, key) not in (value, None)]
+    """The keys that were set to something other than this prior has, or can take."""
+    given, brought = config.model_fields_set, _brought(card)
+    if brought.pop("network") is None and config.network == Network(preset=config.network.preset):
+        given = given - {"network"}
+    conflicts = ["network"] if "network" in given and config.network.architecture() != card.network else []
+    conflicts += [key for key, value in brought.items() if key in given and getattr(config, key) not in (value, None)]
+    conflicts += ["noise"] if config.noise.total() and not card.network.takes_profile() else []
+    return conflicts + (["augment.scale"] if config.augment.scale != (1, 1) and not card.patches else [])
 
 
 def _resolved(config: TrainConfig, images: DatasetIndex, init: Pinned | None) -> TrainConfig:
     if init:
         brought = _brought(init.prior.card)
-        config = config.model_copy(update=brought | {"network": brought["network"] or Network()})
-    elif config.patches and "preset" not in config.network.model_fields_set:
-        config = config.model_copy(update={"network": Network(preset="patch")})
+        # Trained on white noise alone, a prior would forget the rest.
+        noise = config.noise if "noise" in config.model_fields_set else init.prior.card.noise
+        config = config.model_copy(update=brought | {"network": brought["network"] or Network(), "noise": noise})
+    elif (config.patches or config.noise.total()) and "preset" not in config.network.model_fields_set:
+        network = config.network.model_copy(update={"preset": "photo" if config.noise.total() else "patch"})
+        config = config.model_copy(update={"network": network})
     sides = images.shapes[:, 1:]
     own = int(sides.min()) if (sides == sides[0]).all() and not config.patches else FALLBACK_SIZE
     size = config.size or (own if own <= MAX_OWN_SIZE else FALLBACK_SIZE)
     loss = config.loss or ("edm" if config.sde.kind == "edm" else "gamma_squared")
     return config.model_copy(update={"size": size, "loss": loss, "learning_rate": config.rate(bool(init))})
+
+
+def _settings(config: TrainConfig) -> dict[str, Any]:
+    """What names a run. Keys that format 1 lacked count only where they differ from their defaults."""
+    settings = config.model_dump(mode="json", include=set(SETTINGS))
+    settings["network"] = config.network.model_dump(mode="json", exclude_none=True)
+    return settings | config.model_dump(mode="json", include=set(LATER_SETTINGS), exclude_defaults=True)
 
 
 def _card(config: TrainConfig, dataset: TrainDataset, init: Pinned | None) -> PriorConfig:
@@ -268,10 +284,10 @@ def _card(config: TrainConfig, dataset: TrainDataset, init: Pinned | None) -> Pr
         # The network's scaling was learned with the first deviation, so that stays.
         data = data.model_copy(update={"std": card.data.std})
         return card.model_copy(
-            update={"size": dataset.shape[1:], "data": data, "provenance": provenance | {"init": init.label}}
+            update={"size": dataset.shape[1:], "data": data, "noise": config.noise, "provenance": provenance | {"init": init.label}}
         )
     return PriorConfig(
-        network=PRESETS[config.network.preset],
+        network=config.network.architecture(),
         sde=config.sde,
         prediction=config.prediction,
         channels=dataset.shape[0],
@@ -279,5 +295,6 @@ def _card(config: TrainConfig, dataset: TrainDataset, init: Pinned | None) -> Pr
         patches=config.patches,
         classes=dataset.index.classes,
         data=data,
+        noise=config.noise,
         provenance=provenance,
     )
