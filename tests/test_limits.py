@@ -312,10 +312,10 @@ FAILED = {
         lambda f: ("images", table(f, {"image": repeated(bytes(2**26), 64)}, compression="zstd", **ONE_DICTIONARY)),
         "not an image",
     ),
-    "giant image file": (lambda f: ("images", hollow(f / "a.png", head=IMAGE)), "past the limit of 2,147,483,648"),
+    "giant image file": (lambda f: ("images", hollow(f / "a.png", head=IMAGE)), "past the limit of 4,294,967,296"),
     "giant member": (
         lambda f: ("images", tar(f, size=2**34, length=2**34 + 2048)),
-        "past the limit of 2,147,483,648",
+        "past the limit of 4,294,967,296",
     ),
     "giant PNG": (lambda f: image(f, png_header(10**6, 10**6)), "limit of 150,000,000 pixels"),
     "giant PNM": (lambda f: image(f, b"P6 1000000 1000000 65535\n"), "limit of 150,000,000 pixels"),

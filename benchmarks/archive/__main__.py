@@ -1,23 +1,32 @@
 """builtin:photo, with default settings, against classic methods: python -m benchmarks.archive DATA
 
-DATA holds kodak12/, bsds200/ and levin09.npz. Ours runs as a job, on files, and is told no noise level.
+DATA holds kodak12/, bsds200/, cbsd68/, peers/ and levin09.npz.
+Ours runs as a job, on files, and is told no noise level.
 """
 
 import argparse
-import json
+import math
 import os
 import tempfile
 from importlib.resources import files
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
-import ray
+import torch
 from PIL import Image
 
-import pipeline
-from benchmarks.archive import baselines, large
+from benchmarks.archive import baselines, ffdnet, large
+from benchmarks.archive.jobs import restored, restored_by, start_ray
 from benchmarks.archive.tasks import damage, psnr
+from pipeline import load_prior
 from pipeline.evaluation.metrics import mean_and_interval
+from pipeline.inference.engine.worker import WorkerContext
+from pipeline.inference.tasks.restore_image import ImageRestorer
+from pipeline.inverse import windows
+from pipeline.inverse.operators import Blur
+from pipeline.inverse.solvers import Auto
+from pipeline.networks.acceleration.optimise import optimise_for_inference
 
 TARGETS = {
     "noise 15": 0,
@@ -25,43 +34,51 @@ TARGETS = {
     "noise 50": 0,
     "grain": 0,
     "shake": 2,
+    "blur": None,
     "upscale": 1.5,
     "missing": 1.5,
     "scratches": 0,
 }
-
-
-def restored(task, photographs, kernels, folder, **settings):
-    """The results, and the core-seconds that an image took, reading and writing included."""
-    jobs, seconds, results = {}, 0, {}
-    for index, (name, clean) in enumerate(photographs.items()):
-        damaged = damage(task, clean, index, kernels)
-        job = folder / ("all" if damaged.kernel is None else str(index % 8))
-        (job / "scans").mkdir(parents=True, exist_ok=True)
-        (job / "scans" / name).write_bytes(damaged.content)
-        jobs[job] = {"operator": "downsample"} if task == "upscale" else {}
-        if damaged.kernel is not None:
-            np.save(job / "kernel.npy", damaged.kernel)
-            jobs[job] = {"kernel": job / "kernel.npy"}
-        if damaged.missing is not None:
-            (job / "masks").mkdir(exist_ok=True)
-            Image.fromarray(damaged.missing).save(job / "masks" / name)
-            jobs[job] = {"masks": job / "masks"}
-    for job, own in jobs.items():
-        pipeline.restore(pipeline.RestoreConfig(input=job / "scans", output=job / "out", **own, **settings))
-        summary = json.loads((job / "out" / "summary.json").read_text())
-        seconds += summary["solve_seconds"] * ray.cluster_resources()["CPU"] / len(summary["rows_by_worker"])
-        results |= {file.stem: np.asarray(Image.open(file)) for file in (job / "out" / "images").iterdir()}
-    return [results[name] for name in photographs], seconds / len(photographs)
+SPEED_UPS = {"shake": 5, "blur": 3, "upscale": 3, "missing": 3}
+FILLING = "noisy scratches", "noise 15"
+OTHER_PARTS = ("ffdnet", "filling", "speed", "clean", "tiles", "seams", "large", "picture")
 
 
 def compare(task, photographs, data, kernels, folder):
+    """Prints the task's row, and gives our mean PSNR and core-seconds."""
     results, seconds = restored(task, photographs, kernels, folder)
     ours = list(map(psnr, results, photographs.values()))
     method, theirs = baselines.scored(task, photographs, data, kernels)
     lead, (_, high) = mean_and_interval(np.subtract(ours, theirs))
     cells = task, method, f"{np.mean(theirs):.2f}", f"{np.mean(ours):.2f}", f"{lead:+.2f} ± {high - lead:.2f}"
-    print("|", " | ".join([*cells, f"{TARGETS[task]:+}", f"{seconds:.1f}"]), "|", flush=True)
+    target = "" if TARGETS[task] is None else f"{TARGETS[task]:+}"
+    print("|", " | ".join([*cells, target, f"{seconds:.1f}"]), "|", flush=True)
+    return np.mean(ours), seconds
+
+
+def against_released(checkout, ours, photographs, kernels, folder):
+    print("| Task | Released PSNR | Ours | Its core-seconds | Times as fast | Target |\n" + "|---" * 6 + "|")
+    for task in (each for each in SPEED_UPS if each in ours):
+        results, seconds = restored_by(checkout, task, photographs, kernels, folder / task)
+        theirs = np.mean(list(map(psnr, results, photographs.values())))
+        cells = f"{theirs:.2f} | {ours[task][0]:.2f} | {seconds:.1f} | {seconds / ours[task][1]:.1f}"
+        print(f"| {task} | {cells} | {SPEED_UPS[task]} |", flush=True)
+
+
+def seams(photographs, kernels):
+    """The least agreement between windows and none, on a strip of four photographs."""
+    clean, cpu, least = large.mosaic(photographs, 512, 3072), torch.device("cpu"), math.inf
+    context = WorkerContext(optimise_for_inference(load_prior("builtin:photo"), cpu), cpu, lambda fraction: None)
+    for task in ("grain", "shake", "noisy scratches"):
+        damaged = damage(task, clean, 3, kernels)
+        given = {} if damaged.kernel is None else {"kernel": damaged.kernel.astype(np.float32)}
+        restorer = ImageRestorer(Auto(), Blur() if given else None, None, given, 1, 1, None, 0)
+        y = damaged.pixels.transpose(2, 0, 1) / np.float32(255)
+        arguments = "a", y, None if damaged.missing is None else ~damaged.missing, context
+        with patch.object(windows, "SIDE", clean.shape[1]):
+            whole = restorer(*arguments).pixels
+        least = min(least, -10 * math.log10(np.square(restorer(*arguments).pixels - whole).mean()))
+    return least
 
 
 def draw_picture(folder, file):
@@ -76,7 +93,9 @@ def draw_picture(folder, file):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--parts", nargs="+", default=[*TARGETS, "speed", "clean", "tiles", "large", "picture"])
+    parser.add_argument("--parts", nargs="+", default=[*TARGETS, *OTHER_PARTS])
+    parser.add_argument("--released", type=Path, help="a folder with the commit of format 1, to compare speeds with")
+    parser.add_argument("--megapixels", type=int, nargs="+", choices=large.SIZES, default=list(large.SIZES))
     parser.add_argument("--picture", type=Path, default=Path("out/archive.jpg"), help="for the README")
     parser.add_argument("--baselines-only", action="store_true", help="record the baselines' scores, and stop")
     options = parser.parse_args()
@@ -90,11 +109,19 @@ def main():
         folder = Path(scratch)
         os.environ["SCOREPIPE_HOME"] = str(folder / "home")
         if "large" in options.parts:
-            large.measure(list(photographs.values()), folder)
-        ray.init(address="local", num_cpus=len(os.sched_getaffinity(0)), include_dashboard=False, log_to_driver=False)
+            large.measure(list(photographs.values()), folder, options.megapixels)
+        if "ffdnet" in options.parts:
+            ffdnet.compare(options.data)
+        if "seams" in options.parts:
+            print(f"Windows against none: {seams(list(photographs.values()), kernels):.1f} dB at least")
+        start_ray()
         print("| Task | Baseline | Its PSNR | Ours | Lead | Target | Our core-seconds an image |\n" + "|---" * 7 + "|")
-        for task in tasks:
-            compare(task, photographs, options.data, kernels, folder / task)
+        ours = {task: compare(task, photographs, options.data, kernels, folder / task) for task in tasks}
+        if "filling" in options.parts:
+            both, alone = (restored(each, photographs, kernels, folder / "filling" / each)[1] for each in FILLING)
+            print(f"Scratches with noise take {both / alone:.2f} times as long as the noise alone")
+        if options.released:
+            against_released(options.released, ours, photographs, kernels, folder / "released")
         if "speed" in options.parts:
             print(f"CBM3D: {baselines.cbm3d_seconds(next(iter(photographs.values()))):.1f} core-seconds an image")
         if "clean" in options.parts:

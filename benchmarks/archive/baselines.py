@@ -10,7 +10,7 @@ from PIL import Image
 from scipy import ndimage
 from skimage import restoration
 
-from benchmarks.archive.tasks import GRAIN_BLUR, GRAIN_LEVELS, damage, psnr
+from benchmarks.archive.tasks import BLUR_SIGMA, GRAIN_BLUR, GRAIN_LEVELS, damage, psnr
 
 RECORD = Path(__file__).with_name("baselines.json")
 TUNING_IMAGES, TUNING_SIDE = 4, 160
@@ -34,10 +34,13 @@ def cbm3d_with_spectrum(levels, damaged):
 
 def deconvolved(method, setting, damaged):
     """Mirrored, and faded to the mean, so that no edge rings."""
-    margin, planes = 2 * len(damaged.kernel), []
+    kernel = damaged.kernel
+    if kernel is None:
+        kernel = ndimage.gaussian_filter(np.pad([[1.0]], 6), BLUR_SIGMA, mode="constant")
+    margin, planes = 2 * len(kernel), []
     for plane in damaged.pixels.transpose(2, 0, 1) / 255:
         padded = np.pad(np.pad(plane, margin, "reflect"), margin, "linear_ramp", end_values=plane.mean())
-        planes.append(method(padded, damaged.kernel, setting)[2 * margin : -2 * margin, 2 * margin : -2 * margin])
+        planes.append(method(padded, kernel, setting)[2 * margin : -2 * margin, 2 * margin : -2 * margin])
     return 255 * np.dstack(planes)
 
 
@@ -60,7 +63,7 @@ def candidates(task):
                 f"CBM3D with the grain's spectrum, at {factor} σ": partial(cbm3d_with_spectrum, factor * GRAIN_LEVELS)
                 for factor in (0.7, 0.85, 1.0, 1.15)
             }
-        case ["shake"]:
+        case ["shake"] | ["blur"]:
             balances, iterations = (0.001, 0.002, 0.004, 0.008, 0.016), (10, 20, 40, 80)
             return {f"Wiener, {each}": partial(deconvolved, restoration.wiener, each) for each in balances} | {
                 f"Richardson–Lucy, {each} steps": partial(deconvolved, restoration.richardson_lucy, each)

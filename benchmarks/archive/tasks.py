@@ -9,6 +9,7 @@ from PIL import Image, ImageDraw
 from scipy import ndimage
 
 GRAIN_LEVELS, GRAIN_BLUR = 15, 0.7
+BLUR_SIGMA = 1.6
 
 
 class Damaged(NamedTuple):
@@ -51,6 +52,13 @@ def damage(task, clean, index, kernels):
             kernel = kernels[f"k{index % 8 + 1}"].astype(float)
             blurred = ndimage.convolve(clean.astype(float), kernel[..., None], mode="mirror")
             return as_file(blurred + 2.55 * noise, kernel=kernel)
+        case ["blur"]:
+            return as_file(
+                ndimage.gaussian_filter(clean.astype(float), BLUR_SIGMA, mode="mirror", axes=(0, 1)) + 2.55 * noise
+            )
+        case ["noisy", "scratches"]:
+            missing = scratches(height, width, random)
+            return as_file(np.where(missing[..., None], 255, clean + 15 * noise), missing=missing)
         case ["upscale"]:
             return as_file(
                 np.asarray(Image.fromarray(clean).resize((width // 2, height // 2), Image.Resampling.BICUBIC))

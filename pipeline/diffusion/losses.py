@@ -43,7 +43,7 @@ class ScoreMatching:
         return weight * (raw.to(x0.dtype) - target).square().mean(dim=(1, 2, 3))
 
     def of_degraded(self, raw: Tensor, x0: Tensor, noisy: Tensor, sigma: Tensor, error_std: Tensor) -> Tensor:
-        """Each row's loss where the damage is not white noise. The minimum is still at the posterior mean.
+        """Each row's loss where the damage is not white noise.
 
         The squared error has EDM's weight for a σ of `error_std`, so that all kinds of damage count about alike.
         """

@@ -4,17 +4,20 @@ Every part is optional. With none of them the noise is white and even, and the d
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from functools import partial
+from typing import NamedTuple
 
-import torch
 import torch.nn.functional as F
 from pydantic import Field, model_validator
 from torch import Tensor
 
+from pipeline.diffusion.denoiser import Denoiser
 from pipeline.settings import Settings
 
 BINS = 32
 """A spectrum has this many bins each way, which divide the frequencies from 0 to 1/2 cycle a pixel evenly."""
+ROUNDING_STD = 2 / 255 / 12**0.5
+"""The error of 8 bits, on [-1, 1]. An image without noise is given this σ."""
 HOLE_STD = 0.2
 """The typical error of `interpolate_holes` in a photograph, on [-1, 1]."""
 
@@ -71,29 +74,11 @@ class NoiseProfile(NamedTuple):
         return NoiseProfile(*(part if part is None else change(part) for part in self))
 
 
-class ProfiledDenoiser(Protocol):
-    def __call__(
-        self, noisy: Tensor, sigma: Tensor, label: Tensor | None = None, profile: NoiseProfile | None = None
-    ) -> Tensor:
-        """E[x0 | noisy], where the noise and what is missing are as `sigma` and `profile` say."""
+def told(denoiser: Denoiser, profile: NoiseProfile | None) -> Denoiser:
+    """A denoiser that takes `profile=`, with this one bound to it. With none, any denoiser stays as it is."""
+    return denoiser if profile is None else partial(denoiser, profile=profile)  # type: ignore[call-arg]
 
 
 def binned(power: Tensor) -> Tensor:
     """A power for each DCT coefficient, (…, H, W), as a profile's spectrum."""
     return F.adaptive_avg_pool2d(power, BINS)
-
-
-def interpolate_holes(images: Tensor, observed: Tensor) -> Tensor:
-    """Fill the pixels where `observed` (B, 1, H, W) is 0 from a pyramid of means (push-pull; Gortler et al., 1996)."""
-    pyramid = [torch.cat([torch.where(observed > 0, images, 0), observed.to(images)], dim=1)]
-    while max(pyramid[-1].shape[2:]) > 1:
-        height, width = pyramid[-1].shape[2:]
-        pyramid.append(F.avg_pool2d(F.pad(pyramid[-1], (0, width % 2, 0, height % 2)), 2))
-    filled = pyramid[-1][:, :-1] / pyramid[-1][:, -1:].clamp_min(1e-20)
-    for depth in reversed(range(len(pyramid) - 1)):
-        sums, weight = pyramid[depth][:, :-1], pyramid[depth][:, -1:]
-        coarse = F.interpolate(filled, scale_factor=2, mode="bilinear")[..., : sums.shape[2], : sums.shape[3]]
-        # Two observed pixels are enough for a cell's own mean to stand.
-        trust = (weight * (4**depth / 2)).clamp_max(1) if depth else weight
-        filled = torch.lerp(coarse, sums / weight.clamp_min(1e-20), trust)
-    return filled

@@ -5,9 +5,11 @@ import math
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from pipeline.diffusion.denoiser import Denoiser, mean_and_variance, per_row
+from pipeline.diffusion.noise_profile import NoiseProfile, told
 from pipeline.diffusion.randomness import RowNoise
 from pipeline.errors import BadRow
 from pipeline.inverse.problem import Problem
@@ -40,11 +42,21 @@ def match_channels(
 
 @dataclass(frozen=True)
 class GreyAsColour:
-    """Denoises grey images with a colour denoiser, and adds noise in the colours to make its input isotropic."""
+    """Denoises grey images with a colour denoiser.
+
+    A profile says that the colours are free of noise. Without one, noise is added to them, to make it isotropic.
+    """
 
     colour: Denoiser
 
-    def __call__(self, noisy: Tensor, sigma: Tensor, label: Tensor | None = None) -> Tensor:
+    def __call__(
+        self, noisy: Tensor, sigma: Tensor, label: Tensor | None = None, profile: NoiseProfile | None = None
+    ) -> Tensor:
+        if profile is not None:
+            spectrum, lost = (each if each is None else F.pad(3 * each, (0, 0, 0, 0, 0, 2)) for each in profile[:2])
+            clipped = None if profile.clipped is None else profile.clipped.expand(-1, 3, -1, -1)
+            colour = told(self.colour, profile._replace(spectrum=spectrum, lost=lost, clipped=clipped))
+            return colour(noisy.expand(-1, 3, -1, -1), sigma, label).mean(dim=1, keepdim=True)
         down, across = (torch.arange(side, device=noisy.device) % _PATTERN_SIDE for side in noisy.shape[2:])
         pattern, sigma = _colour_noise(noisy.dtype, noisy.device)[:, down][:, :, across], math.sqrt(3) * sigma
         return self.colour(noisy.addcmul(per_row(sigma), pattern), sigma, label).mean(dim=1, keepdim=True)

@@ -1,8 +1,12 @@
-"""The flags on a result that fits its measurement poorly, or has a size that the prior does not know."""
+"""How well a result fits its measurement, and the flags on one that fits poorly or has a size unknown to the prior."""
 
+from typing import Any, NamedTuple
+
+import torch
 from torch import Tensor
 
-from pipeline.inverse.problem import Problem
+from pipeline.inverse.operators.base import Shape
+from pipeline.inverse.problem import Problem, row_sum
 from pipeline.networks.prior import PriorConfig
 
 OTHER_SIZE, POOR_FIT = "other_size_than_prior", "poor_fit"
@@ -11,11 +15,29 @@ _UNSEEN_MISFIT = 1.5 / 255
 """An RMS misfit below this is rounding, however little noise was declared."""
 
 
-def fit_flags(problem: Problem, x: Tensor, card: PriorConfig) -> list[list[str]]:
-    """Each row's flags: whether the result fits its measurement poorly, and whether its size suits the prior."""
-    misfit, noise = (
-        problem.mean(each).sqrt().flatten() for each in (problem.misfit(x).square_(), problem.variance(problem.y))
-    )
-    poor = misfit > (MOST_RESIDUAL * noise).clamp_min(_UNSEEN_MISFIT)
-    size = [] if card.patches or tuple(problem.x_shape[1:]) == card.size else [OTHER_SIZE]
-    return [[POOR_FIT] * each + size for each in poor.tolist()]
+class Fit(NamedTuple):
+    """Each row's sums over its observed values, (B,). Those of a picture's windows add up."""
+
+    squared_misfit: Tensor
+    variance: Tensor
+    count: Tensor  # type: ignore[assignment]
+
+    @classmethod
+    def of(cls, problem: Problem, x: Tensor, part: tuple[Any, ...] = (...,)) -> "Fit":
+        """`part` is an index into y."""
+        terms = problem.misfit(x).square_(), problem.seen(problem.variance(problem.y)), problem.observed
+        return cls(*(row_sum(each[part]).flatten() for each in terms))
+
+    @classmethod
+    def total(cls, parts: list["Fit"]) -> "Fit":
+        return cls(*(torch.stack(each).sum(dim=0) for each in zip(*parts, strict=True)))
+
+    def residual(self) -> Tensor:
+        """See `Problem.residual`."""
+        return (self.squared_misfit / self.variance.clamp_min(1e-30)).sqrt()
+
+    def flags(self, x_shape: Shape, card: PriorConfig) -> list[list[str]]:
+        """Each row's flags: whether the result fits its measurement poorly, and whether its size suits the prior."""
+        poor = self.squared_misfit > (MOST_RESIDUAL**2 * self.variance).maximum(self.count * _UNSEEN_MISFIT**2)
+        size = [] if card.patches or tuple(x_shape[1:]) == card.size else [OTHER_SIZE]
+        return [[POOR_FIT] * each + size for each in poor.tolist()]

@@ -10,13 +10,14 @@ from pydantic import JsonValue
 from torch import Tensor
 
 from pipeline.diffusion.denoiser import Denoiser
-from pipeline.diffusion.randomness import NoiseSource
+from pipeline.diffusion.noise_profile import NoiseMix
+from pipeline.diffusion.randomness import NoiseSource, PositionNoise
 from pipeline.diffusion.samplers.base import OnProgress
 from pipeline.diffusion.sde import Process
 from pipeline.inverse.problem import Problem
-from pipeline.inverse.spectrum import Spectrum, natural_spectrum, power_like
+from pipeline.inverse.spectrum import Spectrum, dct, natural_spectrum, power_like
 
-PLAN_VERSION = 2
+PLAN_VERSION = 3
 """Raise this when the same settings give another picture. Results that record no plan are of version 1."""
 
 Details = dict[str, JsonValue]
@@ -30,6 +31,8 @@ class PriorFacts:
     spectrum: Spectrum | None = None
     patches: bool = False
     parameters: int = 0
+    noise: NoiseMix = NoiseMix()  # noqa: RUF009
+    """What the denoiser can be told of, through a profile."""
 
 
 @dataclass
@@ -47,6 +50,10 @@ class StageContext:
     @cached_property
     def noise(self) -> NoiseSource:
         return self.new_noise("restore")
+
+    def coefficient_noise(self, like: Tensor) -> Tensor:
+        """Noise for DCT coefficients. Where it is keyed by position, it has to be drawn for the pixels."""
+        return dct(self.noise(like)) if isinstance(self.noise, PositionNoise) else self.noise(like)
 
     @cached_property
     def power(self) -> Tensor:
@@ -100,10 +107,10 @@ class Nested(Stage):
     def cost(self) -> int:
         return sum(stage.cost() for stage in self.stages)
 
-    def execute(self, context: StageContext, problem: Problem, index: int = 0, count: int = 1) -> Tensor:
-        """Execute the stages with their noise started afresh, as one of `count` equal parts of this stage's work."""
+    def execute(self, context: StageContext, problem: Problem) -> Tensor:
+        """Execute the stages with their noise started afresh."""
         own = replace(context, problem=problem)
-        return execute(self.stages, own, lambda fraction: context.on_step(self.cost() * (index + fraction) / count))
+        return execute(self.stages, own, lambda fraction: context.on_step(self.cost() * fraction))
 
 
 @dataclass(frozen=True)

@@ -1,23 +1,34 @@
 """Plan and execute a batch with a prior: match channels, give each row its noise, and keep its best run."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from operator import itemgetter
+from typing import cast
 
 import torch
-from pydantic import JsonValue
 from torch import Tensor
 
 from pipeline.diffusion.denoiser import per_row
-from pipeline.diffusion.randomness import NoiseSource, RowNoise, row_generator
+from pipeline.diffusion.noise_profile import NoiseMix
+from pipeline.diffusion.randomness import NoiseSource, PositionNoise, RowNoise, row_generator
 from pipeline.diffusion.samplers.base import OnProgress
-from pipeline.inverse.channels import match_channels
+from pipeline.inverse.channels import GreyAsColour, match_channels
+from pipeline.inverse.diagnostics import Fit
 from pipeline.inverse.plan import Details, Plan, PriorFacts, StageContext, execute
-from pipeline.inverse.problem import Problem
+from pipeline.inverse.problem import Problem, row_sum
 from pipeline.inverse.solvers import Solver
 from pipeline.inverse.symmetry import Symmetries
 from pipeline.inverse.tiling import Tiled
+from pipeline.inverse.windows import Window, windows
 from pipeline.networks.prior import Prior
+
+KEYED_NOISE_PIXELS = 2**18
+"""Past this size, `auto` computes its noise from each pixel's position, whether or not there are windows."""
+
+NoiseMaker = Callable[[Sequence[str | int], int, str], NoiseSource]
+"""Makes the noise of these rows, for this draw and this use."""
 
 
 @dataclass(frozen=True)
@@ -31,9 +42,9 @@ class Solution:
     spread: Tensor | None = None
     """(B, C, H, W): the standard deviation of several samples, whose mean is x."""
 
-    def details_of(self, row_id: str | int) -> JsonValue:
+    def details_of(self, row_id: str | int) -> Details:
         rows = self.details.get("rows")
-        return rows[str(row_id)] if isinstance(rows, dict) else self.details
+        return cast(Details, rows[str(row_id)]) if isinstance(rows, dict) else self.details
 
 
 @torch.no_grad()
@@ -51,8 +62,65 @@ def solve(
     """Each row's result depends on that row, its id and the seed alone. `tile` is the side of the denoiser's tiles."""
     if samples < 1:
         raise ValueError(f"samples is {samples}. It should be at least 1.")
-    denoiser, matched, spectrum = match_channels(Tiled.of(prior, prior.card, tile), prior.card, problem)
-    facts = PriorFacts(prior.card.sde, spectrum, prior.card.patches, prior.parameter_count())
+    job, parts = SolveJob(prior, solver, seed, ids, samples, tile), windows(problem, solver.is_local() and samples == 1)
+    if len(parts) == 1:
+        return _solve_window(job, problem, _noise_maker(job, problem, parts[0], problem), on_progress)
+    return solve_into(problem.blank(), job, problem, problem.y.device, on_progress)[0]
+
+
+@dataclass(frozen=True)
+class SolveJob:
+    """The arguments of `solve` that all windows share."""
+
+    prior: Prior
+    solver: Solver
+    seed: int
+    ids: Sequence[str | int]
+    samples: int
+    tile: int | None
+
+
+@torch.no_grad()
+def solve_into(
+    result: Tensor, job: SolveJob, problem: Problem, device: torch.device, on_progress: OnProgress, clamp: bool = False
+) -> tuple[Solution, Fit]:
+    """Solve window by window on `device`. The problem and `result` may lie elsewhere, and hold whole numbers.
+
+    Each window has a plan of its own, so one without holes is only denoised. A row's details are those of the window
+    where it has the most missing.
+    """
+    parts = windows(problem, job.solver.is_local() and job.samples == 1)
+    fits, plans, spread = [], [], None
+    for index, window in enumerate(parts):
+        part = window.of(problem, device)
+        solution = _solve_window(
+            job, part, _noise_maker(job, problem, window, part), part_of(on_progress, index, len(parts))
+        )
+        x = solution.x.clamp(0, 1) if clamp else solution.x
+        fit = Fit.of(part, x, window.kept_of_y(part))
+        # Neither a hole nor a whole number would show that a value is not finite.
+        fits.append(fit._replace(squared_misfit=fit.squared_misfit + 0 * row_sum(solution.x).flatten()))
+        window.write(x, result)
+        observed, spread = part.observed.flatten(1).float().mean(dim=1).tolist(), solution.spread
+        plans.append(list(zip(observed, map(solution.details_of, job.ids), strict=True)))
+        del part, solution, x
+    fit, count = Fit.total(fits), {"windows": len(parts)} if len(parts) > 1 else {}
+    details = [min(own, key=itemgetter(0))[1] | count for own in zip(*plans, strict=True)]
+    return Solution(result, fit.residual(), _batch_details(details, job.ids), spread), fit
+
+
+def _noise_maker(job: SolveJob, problem: Problem, window: Window, part: Problem) -> NoiseMaker:
+    large = math.prod(problem.x_shape[1:]) > KEYED_NOISE_PIXELS or not window.whole
+    if large and job.solver.is_local() and job.samples == 1:
+        return lambda ids, draw, use: PositionNoise(job.seed, ids, use, draw, window.origin, part.x_shape[1:])
+    return partial(_new_noise, job.seed)
+
+
+def _solve_window(job: SolveJob, problem: Problem, new_noise: NoiseMaker, on_progress: OnProgress) -> Solution:
+    card, solver, ids, samples = job.prior.card, job.solver, job.ids, job.samples
+    denoiser, matched, spectrum = match_channels(Tiled.of(job.prior, card, job.tile), card, problem)
+    noise = card.noise if matched is problem and isinstance(denoiser, Tiled | GreyAsColour) else NoiseMix()
+    facts = PriorFacts(card.sde, spectrum, card.patches, job.prior.parameter_count(), noise)
     groups = _rows_by_plan(solver.plans(matched, facts, draws=samples > 1))
     runs = solver.runs or problem.operator.runs()
 
@@ -60,9 +128,7 @@ def solve(
         own, own_matched = (each if len(groups) == 1 else each.rows(rows) for each in (problem, matched))
 
         def one_run(draw: int) -> Tensor:
-            context = StageContext(
-                own_matched, denoiser, facts, partial(_new_noise, seed, [ids[row] for row in rows], draw)
-            )
+            context = StageContext(own_matched, denoiser, facts, partial(new_noise, [ids[row] for row in rows], draw))
             x = execute(plan.stages, context, part_of(on_progress, draw, samples * runs))
             return x if matched is problem else x.mean(dim=1, keepdim=True)
 
@@ -118,17 +184,24 @@ def _mean_and_spread(draw: Callable[[int], Tensor], count: int, symmetries: Symm
 
 
 def _joined(parts: list[Solution], groups: list[list[int]], ids: Sequence[str | int]) -> Solution:
-    """One solution in the batch's order. Its details keep at the top what all rows share."""
+    """One solution in the batch's order."""
     order = torch.tensor([row for rows in groups for row in rows]).argsort().tolist()
-    shared = {key: value for key, value in parts[0].details.items() if all(p.details.get(key) == value for p in parts)}
-    by_id: Details = {str(ids[row]): part.details for part, rows in zip(parts, groups, strict=True) for row in rows}
+    details = [part.details for part, rows in zip(parts, groups, strict=True) for _ in rows]
     spreads = [part.spread for part in parts if part.spread is not None]
     return Solution(
         torch.cat([part.x for part in parts])[order],
         torch.cat([part.residual for part in parts])[order],
-        {"method": "by_row", **shared, "rows": by_id},
+        _batch_details([details[index] for index in order], ids),
         torch.cat(spreads)[order] if spreads else None,
     )
+
+
+def _batch_details(rows: list[Details], ids: Sequence[str | int]) -> Details:
+    """Where rows differ, this keeps at the top what they all share."""
+    if all(each == rows[0] for each in rows):
+        return rows[0]
+    shared = {key: value for key, value in rows[0].items() if all(each.get(key) == value for each in rows)}
+    return {"method": "by_row", **shared, "rows": dict(zip(map(str, ids), rows, strict=True))}
 
 
 def part_of(on_progress: OnProgress, index: int, count: int) -> OnProgress:

@@ -28,6 +28,11 @@ def idct(coefficients: Tensor) -> Tensor:
     return _transform(coefficients, inverse=True)
 
 
+def colour_basis(images: Tensor) -> Tensor:
+    """(C, C): its rows are the DCT's colour components, brightness first."""
+    return _matrix(images.shape[1], images.dtype, images.device).T
+
+
 def measure_spectrum(images: Tensor) -> Spectrum:
     """The stored form, from images (N, C, H, W) on [-1, 1]."""
     power = dct(images.float()).square().mean(dim=0).flatten(1).cpu().double()
@@ -48,18 +53,11 @@ def natural_spectrum(channels: int) -> Spectrum:
 
 def power_like(spectrum: Spectrum, images: Tensor) -> Tensor:
     """(C, H, W): the mean square of each DCT coefficient of such images."""
-    strips = _octaves(*images.shape[2:]).split(max(1, _CACHED_VALUES // images.shape[3]))
-    return torch.cat([_power_at_octaves(spectrum, strip).to(images) for strip in strips], dim=1)
-
-
-def power_at(spectrum: Spectrum, frequencies: Tensor) -> Tensor:
-    """(C, …): the power at these distances from the origin, in cycles per pixel."""
-    return _power_at_octaves(spectrum, frequencies.double().log2().clamp_min(_OCTAVES[0])).to(frequencies)
-
-
-def _power_at_octaves(spectrum: Spectrum, octaves: Tensor) -> Tensor:
     stored = torch.tensor(spectrum, dtype=torch.float64).clamp_min(_LEAST_POWER).log()
-    return _interpolate(octaves, _OCTAVES, stored).exp()
+    stored, knots = (each.to(images.device, non_blocking=True) for each in (stored, _OCTAVES))
+    octaves = _octaves(images.shape[2], images.shape[3], images.device)
+    strips = octaves.split(max(1, _CACHED_VALUES // images.shape[3])) if images.is_cpu else [octaves]
+    return torch.cat([_interpolate(strip, knots, stored).exp().to(images) for strip in strips], dim=1)
 
 
 def bounded(power: Tensor, most: float) -> Tensor:
@@ -67,10 +65,10 @@ def bounded(power: Tensor, most: float) -> Tensor:
     return power * (most / power.amax(dim=0)).clamp_max(1)
 
 
-def _octaves(height: int, width: int) -> Tensor:
+def _octaves(height: int, width: int, device: torch.device | None = None) -> Tensor:
     """(H, W): log₂ of each coefficient's cycles per pixel. The mean counts as the lowest stored frequency."""
-    down, across = (torch.arange(side, dtype=torch.float64) / (2 * side) for side in (height, width))
-    return down[:, None].hypot(across).log2().clamp_min(_OCTAVES[0])
+    down, across = (torch.arange(side, dtype=torch.float64, device=device) / (2 * side) for side in (height, width))
+    return down[:, None].hypot(across).log2().clamp_min(_OCTAVES[0].item())
 
 
 def _interpolate(at: Tensor, knots: Tensor, values: Tensor) -> Tensor:

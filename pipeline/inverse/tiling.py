@@ -1,8 +1,10 @@
 """A denoiser that takes a large image tile by tile, so that the network's memory does not grow with the image."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from typing import Any, Self
 
@@ -10,12 +12,15 @@ import torch
 from torch import Tensor
 
 from pipeline.diffusion.denoiser import Denoiser, mean_and_variance
+from pipeline.diffusion.noise_profile import NoiseProfile, told
 from pipeline.networks.prior import PriorConfig
 
 LOCAL_SIDE, LEAST_SIDE = 512, 64
-_OVERLAP = 48
+_OVERLAP, _TILES_AT_ONCE = 48, 8
 _GRID = 16
 """Tiles start at multiples of this, so that a network's strides fall on the pixels that they would without tiles."""
+
+Tile = tuple[tuple[Any, ...], Tensor]
 
 
 @dataclass(frozen=True)
@@ -23,23 +28,65 @@ class Tiled:
     denoiser: Denoiser
     side: int
     overlap: int
+    pixels_at_once: int = 0
+    """On a GPU, tiles of one shape are batched up to this many pixels. A CPU gains nothing from that."""
 
     @classmethod
     def of(cls, denoiser: Denoiser, card: PriorConfig, side: int | None = None) -> Self:
         """A network that looks at all of its input gets tiles near the size that it was trained on."""
         own = LOCAL_SIDE if card.network.is_local() else (2 if card.patches else 4) * max(card.size)
         side = max(side or max(own, 2 * LEAST_SIDE), LEAST_SIDE)
-        return cls(denoiser, side, min(_OVERLAP, side // 2 // _GRID * _GRID))
+        return cls(
+            denoiser,
+            side,
+            min(_OVERLAP, side // 2 // _GRID * _GRID),
+            _TILES_AT_ONCE * side**2 if side <= LOCAL_SIDE else 0,
+        )
 
     def with_variance(self, noisy: Tensor, sigma: Tensor, label: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         if max(noisy.shape[2:]) <= self.side:
             return mean_and_variance(self.denoiser, noisy, sigma, label)
         return _ByTiles.apply(noisy, sigma, label, self)
 
-    def __call__(self, noisy: Tensor, sigma: Tensor, label: Tensor | None = None) -> Tensor:
-        return self.with_variance(noisy, sigma, label)[0]
+    def __call__(
+        self, noisy: Tensor, sigma: Tensor, label: Tensor | None = None, profile: NoiseProfile | None = None
+    ) -> Tensor:
+        if profile is None:
+            return self.with_variance(noisy, sigma, label)[0]
+        if max(noisy.shape[2:]) <= self.side:
+            return told(self.denoiser, profile)(noisy, sigma, label)
+        return self.blended(noisy, sigma, label, profile)[0]
 
-    def tiles(self, image: Tensor) -> Iterator[tuple[tuple[Any, ...], Tensor]]:
+    def blended(
+        self, noisy: Tensor, sigma: Tensor, label: Tensor | None, profile: NoiseProfile | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The mean and the learned variance, if there is one, from all tiles."""
+        means, mixes = torch.zeros_like(noisy), None
+        for batch in self._batches(noisy):
+            stacked, repeated = partial(_stacked, [tile for tile, _ in batch]), partial(_repeated, len(batch))
+            own = profile and profile.by_place(stacked)._replace(
+                spectrum=repeated(profile.spectrum), lost=repeated(profile.lost)
+            )
+            arguments = stacked(noisy), sigma.repeat(len(batch)), repeated(label)
+            mean, mix = mean_and_variance(told(self.denoiser, own), *arguments)
+            if mix is not None and mixes is None:
+                mixes = torch.zeros_like(noisy)
+            for whole, values in ((means, mean), (mixes, mix)):
+                if whole is not None and values is not None:
+                    for (tile, weight), part in zip(batch, values.split(len(noisy)), strict=True):
+                        whole[tile].addcmul_(weight, part)
+        return means, mixes
+
+    def _batches(self, image: Tensor) -> Iterator[list[Tile]]:
+        by_shape: dict[torch.Size, list[Tile]] = defaultdict(list)
+        for tile, weight in self.tiles(image):
+            batch = by_shape[weight.shape]
+            batch.append((tile, weight))
+            if image.is_cpu or (len(batch) + 1) * len(image) * self.side**2 > self.pixels_at_once:
+                yield by_shape.pop(weight.shape)
+        yield from by_shape.values()
+
+    def tiles(self, image: Tensor) -> Iterator[Tile]:
         """Yield each tile's index into the image, and its blending weights. A pixel's weights add up to 1."""
         for (rows, down), (columns, across) in product(*(self._spans(side, image) for side in image.shape[2:])):
             yield (..., rows, columns), down[:, None] * across
@@ -66,6 +113,14 @@ class Tiled:
         return [(span, weight / total[span]) for span, weight in spans]
 
 
+def _stacked(tiles: list[tuple[Any, ...]], planes: Tensor) -> Tensor:
+    return torch.cat([planes[tile] for tile in tiles])
+
+
+def _repeated(count: int, rows: Tensor | None) -> Tensor | None:
+    return rows if rows is None else torch.cat([rows] * count)
+
+
 class _ByTiles(torch.autograd.Function):
     """The backward pass recomputes each tile, since storing activations would undo the saving in memory."""
 
@@ -75,13 +130,7 @@ class _ByTiles(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor | None]:
         context.save_for_backward(noisy, sigma)
         context.label, context.tiled = label, tiled
-        means, mixes = torch.zeros_like(noisy), None
-        for tile, weight in tiled.tiles(noisy):
-            mean, mix = mean_and_variance(tiled.denoiser, noisy[tile], sigma, label)
-            means[tile].addcmul_(weight, mean)
-            if mix is not None:
-                mixes = torch.zeros_like(noisy) if mixes is None else mixes
-                mixes[tile].addcmul_(weight, mix)
+        means, mixes = tiled.blended(noisy, sigma, label)
         if mixes is not None:
             context.mark_non_differentiable(mixes)
         return means, mixes

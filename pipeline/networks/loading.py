@@ -10,6 +10,8 @@ from pipeline.networks.checkpoints.hub import Folder, hub_folder
 from pipeline.networks.prior import CARD, WEIGHTS, Prior
 
 PHOTO = "builtin:photo"
+FIRST_PHOTO = "builtin:photo@1"
+_BUILT_IN = {PHOTO: "photo", FIRST_PHOTO: "photo-1", "builtin:photo@2": "photo"}
 STATE_DICTS = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
 
 
@@ -17,9 +19,9 @@ def load_prior(source: str | Path) -> Prior:
     """The prior in our folder or diffusers', local or at `hf://owner/repo@revision`, or in an ADM state dict."""
     source = str(source)
     if source.lower().startswith("builtin:"):
-        if source.lower() != PHOTO:
-            raise Refused(f"model {source} is unknown. The one that is built in is {PHOTO}.")
-        return _load_folder(Folder(PHOTO, Path(__file__).with_name("photo")))
+        if (name := source.lower()) not in _BUILT_IN:
+            raise Refused(f"model {source} is unknown. Those that are built in are {', '.join(_BUILT_IN)}.")
+        return _load_folder(Folder(name, Path(__file__).with_name(_BUILT_IN[name])))
     if source.lower().startswith("hf://"):
         return _load_folder(hub_folder(source, (CARD, INDEX, *CONFIGS, *SCHEDULERS)))
     if source.startswith(("models:", "runs:")):

@@ -52,7 +52,7 @@ class Augmentation(Settings):
         if self.flips != "none" and random.random() < 0.5:
             image = image[:, :, ::-1]
         if self.flips == "all":
-            image = np.rot90(image, random.integers(4), axes=(1, 2))
+            image = np.rot90(image, int(random.integers(4)), axes=(1, 2))
         if self.colour:
             image = _recoloured(image, random)
         return with_channels(with_channels(image, 1), len(image)) if random.random() < self.grey else image

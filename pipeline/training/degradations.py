@@ -14,11 +14,12 @@ from numpy.random import Generator
 from PIL import Image, ImageDraw
 from torch import Tensor
 
-from pipeline.diffusion.noise_profile import BINS, HOLE_STD, NoiseMix, NoiseProfile, binned, interpolate_holes
-from pipeline.inverse.spectrum import Spectrum, dct, idct, power_at
+from pipeline.diffusion.noise_profile import BINS, HOLE_STD, ROUNDING_STD, NoiseMix, NoiseProfile, binned
+from pipeline.inverse.interpolation import interpolate_holes
+from pipeline.inverse.operators import Downsample
+from pipeline.inverse.spectrum import Spectrum, dct, idct, power_like
+from pipeline.inverse.wiener import WienerFilter, on_fft_grid
 
-ROUNDING_STD = 2 / 255 / math.sqrt(12)
-"""The error of 8 bits, on [-1, 1]. Images without noise are given this σ."""
 _WHITE_SHARE = 0.4
 """Of real noise, this share is white and even, and only clipped."""
 _FAINTER = 0.4
@@ -33,7 +34,7 @@ class Degraded(NamedTuple):
     profile: NoiseProfile
 
     def error_std(self) -> float:
-        """The error that the profile predicts. The loss is weighted as for white noise of this σ."""
+        """The root mean square error that the profile predicts."""
         spectrum, lost, _, holes, _ = self.profile
         variance = self.sigma**2 * (1 if spectrum is None else spectrum.mean().item())
         variance += 0 if lost is None else lost.mean().item()
@@ -62,6 +63,11 @@ def _is_grey(x: Tensor) -> bool:
     return bool((x == x[:, :1]).all())
 
 
+def _components(channels: int, grey: bool) -> Tensor:
+    """(C, 1, 1): the power of unit white noise in each colour component. Grey noise is the same in every channel."""
+    return torch.tensor([float(channels), *[0.0] * (channels - 1)] if grey else [1.0] * channels)[:, None, None]
+
+
 def _smooth_field(random: Generator, channels: int, knots: int, size: tuple[int, ...]) -> Tensor:
     return F.interpolate(_normal(random, 1, channels, knots, knots), size, mode="bilinear", align_corners=True)
 
@@ -70,7 +76,7 @@ def real_noise(x: Tensor, sigma: float, random: Generator) -> Degraded:
     """Noise as a file holds it. The profile is the true one if the noise is white, and else as a good estimate."""
     channels, height, width = x.shape[1:]
     grey = channels > 1 and random.random() < (0.9 if _is_grey(x) else 0.1)
-    components = torch.tensor([channels, *[0.0] * (channels - 1)] if grey else [1.0] * channels)[:, None, None]
+    components = _components(channels, grey)
     white = _normal(random, *x.shape)
     if random.random() < _WHITE_SHARE:
         sigma = min(sigma, 0.6)
@@ -165,7 +171,7 @@ def with_holes(x: Tensor, sigma: float, random: Generator) -> Degraded:
         missing = random.random((height, width)) < random.uniform(0.2, 0.92)
     else:
         sheet, covered = Image.new("1", (width, height)), random.uniform(0.04, 0.3)
-        while np.mean(sheet) < covered:
+        while np.asarray(sheet).mean() < covered:
             _draw_flaw(ImageDraw.Draw(sheet), random.random(2) * (width, height), random)
         missing = np.array(sheet)
     holes = torch.from_numpy(missing).float()[None, None]
@@ -174,7 +180,7 @@ def with_holes(x: Tensor, sigma: float, random: Generator) -> Degraded:
     )
     clipped = None if profile.clipped is None else profile.clipped & (holes == 0)
     # The level under a hole would tell how bright the image is there.
-    level = None if profile.level is None else interpolate_holes(profile.level, 1 - holes).clamp_min(1e-2)
+    level = None if profile.level is None else interpolate_holes(profile.level.log(), 1 - holes).exp()
     profile = profile._replace(holes=holes, clipped=clipped, level=level)
     return Degraded(interpolate_holes(noisy, 1 - holes), sigma, profile)
 
@@ -196,38 +202,25 @@ def deconvolved(x: Tensor, prior: Spectrum, random: Generator) -> Degraded:
     factor = int(random.choice([1, 2, 3, 4], p=[0.65, 0.25, 0.05, 0.05])) if min(height, width) >= 4 else 1
     size = [2 * side // factor * factor for side in (height, width)]
     periodic = torch.cat([x, x.flip(2)], dim=2)
-    periodic = torch.cat([periodic, periodic.flip(3)], dim=3)[..., : size[0], : size[1]]
-    down, across = torch.fft.fftfreq(size[0])[:, None], torch.fft.fftfreq(size[1])
-    response = _blur(random, down, across) if factor == 1 else _antialiasing(random, factor, down, across)
+    # The shift varies where the measured pixels lie.
+    shift = random.integers(factor, size=2).tolist()
+    periodic = torch.cat([periodic, periodic.flip(3)], dim=3)[..., : size[0], : size[1]].roll(shift, dims=(2, 3))
+    down, across = torch.fft.fftfreq(size[0]), torch.fft.fftfreq(size[1])
+    if factor == 1:
+        response = _blur(random, down[:, None], across)[None, None].to(torch.complex64)
+    else:
+        shrink = Downsample(factor=factor, filter="bicubic" if random.random() < 0.8 else "area")
+        response = shrink.frequency_response({}, down, across)
     exact = factor > 1 and random.random() < 0.7
     std = ROUNDING_STD if exact else max(ROUNDING_STD, min(0.1, random.lognormal(math.log(0.016), 0.8)))
-    white, noise = _normal(random, *periodic.shape), torch.full((channels, 1, 1), std**2)
-    if _is_grey(x):
-        white[:, 1:], noise[1:] = 0, 0
-        noise *= channels
-
-    colours = idct(torch.eye(channels)[..., None, None]).flatten(1)
-    signal = torch.fft.fft2(torch.einsum("kc,bchw->bkhw", colours, periodic))
-    y, sampled = torch.fft.ifft2(signal * response).real + noise.sqrt() * white, torch.zeros(size)
-    sampled[random.integers(factor) :: factor, random.integers(factor) :: factor] = 1
-    power = power_at(prior, down.hypot(across))
-    seen = (power * response.abs().square()).unflatten(1, (factor, -1)).unflatten(3, (factor, -1)).mean(dim=(1, 3))
-    inverse = 1 / (seen.repeat(1, factor, factor) + noise.amax() * _log_uniform(random, 0.2, 3))
-    wiener = power * response.conj() * inverse
-    noisy = torch.fft.ifft2(wiener * torch.fft.fft2(y * sampled)).real[..., :height, :width]
-
-    gain = (wiener * response).real / factor**2
-    aliased = wiener.abs().square() * seen.repeat(1, factor, factor) / factor**2 - gain.square() * power
-    spectrum = _quadrant(wiener.abs().square() * noise / factor**2)
-    lost = _quadrant(((1 - gain).square() * power + aliased.clamp_min(0)) * (noise > 0))
-    sigma = spectrum.mean().sqrt().item()
-    return Degraded(torch.einsum("kc,bkhw->bchw", colours, noisy), sigma, NoiseProfile(spectrum / sigma**2, lost))
-
-
-def _quadrant(power: Tensor) -> Tensor:
-    """A power for each frequency of an FFT, as a profile's spectrum."""
-    height, width = (max(1, side // 2) for side in power.shape[1:])
-    return binned((power + power.flip(2).roll(1, 2))[None, :, :height, :width] / 2)
+    grey = _is_grey(x)
+    noise = std**2 * _components(channels, grey)
+    power = on_fft_grid(power_like(prior, x), *size) * (noise > 0)
+    wiener = WienerFilter(response, factor, power, noise.amax() * _log_uniform(random, 0.2, 3))
+    y = wiener.measure(periodic)
+    noisy = wiener(y + std * _normal(random, 1, 1 if grey else channels, *y.shape[2:]))
+    sigma, profile = wiener.error(noise)
+    return Degraded(noisy.roll([-each for each in shift], dims=(2, 3))[..., :height, :width], sigma.item(), profile)
 
 
 def _blur(random: Generator, down: Tensor, across: Tensor) -> Tensor:
@@ -243,16 +236,8 @@ def _blur(random: Generator, down: Tensor, across: Tensor) -> Tensor:
         return 2 * torch.special.bessel_j1(radial) / radial
     path = (random.normal(0, 1, 2) + random.normal(0, random.uniform(0.1, 1), (48, 2)).cumsum(axis=0)).cumsum(axis=0)
     path = torch.from_numpy((path - path.mean(axis=0)) * random.uniform(4, 24) / np.ptp(path, axis=0).max()).float()
-    waves = [torch.exp(-2j * math.pi * each.flatten()[:, None] * path[:, axis]) for axis, each in enumerate((down, across))]
+    waves = [
+        torch.exp(-2j * math.pi * each.flatten()[:, None] * path[:, axis]) for axis, each in enumerate((down, across))
+    ]
     lens = (-2 * (math.pi * random.uniform(0.2, 0.7)) ** 2 * (down.square() + across.square())).exp()
     return waves[0] @ waves[1].T / len(path) * lens
-
-
-def _antialiasing(random: Generator, factor: int, down: Tensor, across: Tensor) -> Tensor:
-    """The frequency response of the bicubic or the box filter that precedes shrinking."""
-    offsets = torch.arange(-2 * factor, 2 * factor + 1) + (0.5 if factor % 2 == 0 else 0)
-    t = (offsets / factor).abs().clamp_max(2)
-    cubic = torch.where(t < 1, (1.5 * t - 2.5) * t**2 + 1, ((2.5 - 0.5 * t) * t - 4) * t + 2)
-    taps = cubic if random.random() < 0.8 else (t < 0.5).float()
-    rows, columns = ((torch.exp(-2j * math.pi * each[..., None] * offsets.floor()) * taps).sum(-1) for each in (down, across))
-    return rows * columns / taps.sum() ** 2

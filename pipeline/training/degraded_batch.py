@@ -35,7 +35,9 @@ class DegradedBatch(NamedTuple):
         for index, (sigma, generator) in enumerate(zip(sigmas, generators, strict=True)):
             if row := degrade(x0[index : index + 1], sigma, card.noise, spectrum, generator):
                 batch.chosen[index], batch.noisy[index] = True, row.noisy[0]
-                batch.sigma[index], batch.error_std[index] = row.sigma, row.error_std()
+                # A busy patch loses far more to JPEG or to a hole than predicted, and would swamp the gradient.
+                actual = (row.noisy - x0[index]).square().mean().sqrt().item()
+                batch.sigma[index], batch.error_std[index] = row.sigma, max(row.error_std(), actual)
                 for whole, part in zip(profile, row.profile, strict=True):
                     if whole is not None and part is not None:
                         whole[index] = part[0]
@@ -46,7 +48,13 @@ class DegradedBatch(NamedTuple):
         return DegradedBatch(chosen, noisy, sigma, error_std, self.profile.each(change))
 
     def losses(
-        self, loss: ScoreMatching, network: Callable[..., Tensor], x0: Tensor, t: Tensor, eps: Tensor, label: Tensor | None
+        self,
+        loss: ScoreMatching,
+        network: Callable[..., Tensor],
+        x0: Tensor,
+        t: Tensor,
+        eps: Tensor,
+        label: Tensor | None,
     ) -> Tensor:
         """Each row's loss, from one pass. Rows with white noise have exactly that of score matching."""
         raws = []

@@ -9,11 +9,13 @@ import numpy as np
 import pillow_heif
 import pytest
 import tifffile
-from PIL import ExifTags, Image, ImageCms, ImageOps, PngImagePlugin
+from PIL import ExifTags, Image, ImageCms, ImageDraw, ImageOps, PngImagePlugin
 
 from pipeline.data.images.codec import decode, decode_pages
+from pipeline.data.images.png import png_file
 from pipeline.data.images.writer import PageWithProvenance, encode_pages
 from pipeline.errors import BadRow
+from tests.support import photograph
 
 RANDOM = np.random.default_rng(0)
 RGBA, DEEP = RANDOM.integers(256, size=(6, 9, 4), dtype="u1"), RANDOM.integers(65536, size=(6, 9, 4), dtype="u2")
@@ -245,3 +247,21 @@ def test_every_other_real_file_keeps_its_pages_alpha_and_camera(real_data):
             assert copy.info.get("icc_profile") == (original.info.get("icc_profile") or None), path
         if original.mode == "RGBA":
             np.testing.assert_array_equal(copy.getchannel("A"), original.getchannel("A"), path)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+@pytest.mark.parametrize("shape", [(1, 1), (700, 401), (5, 3, 2), (301, 333, 3), (2, 70_000, 4)])
+def test_libpng_reads_back_every_sample_of_our_png(shape, dtype):
+    samples = np.random.default_rng(0).integers(np.iinfo(dtype).max + 1, size=shape, dtype=dtype)
+    np.testing.assert_array_equal(imagecodecs.png_decode(png_file(samples, [(b"tEXt", b"a\0b")])), samples)
+
+
+@pytest.mark.parametrize("kind", ["photograph", "grey as colour", "document"])
+def test_our_png_is_at_most_15_percent_larger_than_libpngs(kind):
+    samples = photograph(400, 480)
+    if kind == "grey as colour":
+        samples = samples[..., :1].repeat(3, axis=2)
+    if kind == "document":
+        ImageDraw.Draw(sheet := Image.new("RGB", (600, 600), "white")).text((9, 9), "Lazy dogs, 1923.\n" * 30, "black")
+        samples = np.asarray(sheet)
+    assert len(png_file(samples, [])) <= 1.15 * len(imagecodecs.png_encode(samples))

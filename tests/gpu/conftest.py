@@ -21,7 +21,7 @@ def cuda():
 
 @pytest.fixture(autouse=True)
 def _short_inner_solves(monkeypatch):
-    """A GPU runs every iteration, since it does not wait to see whether they converge. Simulated, that is slow."""
+    """Each operation of the simulated device is slow."""
     if not torch.cuda.is_available():
         monkeypatch.setattr("pipeline.inverse.solvers.conditioning._ITERATIONS", 5)
         monkeypatch.setattr("pipeline.inverse.solvers.nonlinear._ITERATIONS", 4)

@@ -8,10 +8,15 @@ from pipeline.diffusion.guidance import clipped, labelled
 from pipeline.diffusion.likelihood import bits_per_dimension
 from pipeline.diffusion.randomness import RowNoise
 from pipeline.diffusion.samplers import AnySampler
+from pipeline.inference.engine.worker import WorkerContext
+from pipeline.inference.tasks.restore_image import ImageRestorer
+from pipeline.inverse import windows
+from pipeline.inverse.estimators import noise as estimation
 from pipeline.inverse.noise import Gaussian, Grain, Poisson, PoissonGaussian
 from pipeline.inverse.operators import Blur, Downsample, Identity, Mask, Operator
 from pipeline.inverse.solve import solve
-from pipeline.inverse.solvers import DPS, Auto
+from pipeline.inverse.solvers import DPS, Auto, conditioning
+from pipeline.inverse.tiling import Tiled
 from pipeline.networks.acceleration.optimise import optimise_for_inference
 from pipeline.networks.architectures.adm import ADMArchitecture
 from pipeline.networks.prior import Prior, PriorConfig
@@ -19,7 +24,7 @@ from pipeline.settings import members
 from tests.gpu.checks import assert_near, never_waiting
 from tests.inverse.test_operators import batch, each_operator, value_and_gradient
 from tests.inverse.test_solvers import SATURATION, each_solver, measured, moved, random_prior
-from tests.support import small_prior
+from tests.support import photograph, small_prior, with_noise
 
 LEVEL = 1 / 255
 GRAIN = Grain(sigma=0.05, spectrum=[[4, 3, 2, 1, 1, 0.5, 0.2, 0.1]] * 3)
@@ -75,11 +80,20 @@ def test_a_solver(cuda, solver, operator):
     assert_solved_alike(cuda, random_prior, measured(operator), solver)
 
 
+def first_photo():
+    return load_prior("builtin:photo@1")
+
+
 SHORT, SHARPENED = Auto(steps=2), Auto(steps=4, sharpen=True)
 WAYS = {
     "denoising": (photo, measured(Identity()), SHORT, {}),
     "grain": (photo, measured(Identity(), noise=GRAIN), SHORT, {}),
     "grey": (photo, measured(Blur(sigma=1), (1, 8, 12)), SHORT, {}),
+    "first edition, grain": (first_photo, measured(Identity(), noise=GRAIN), SHORT, {}),
+    "first edition, exact mask": (first_photo, measured(Mask(), noise=Gaussian(sigma=0)), SHORT, {}),
+    "deblurring": (photo, measured(Blur()), Auto(steps=7), {}),
+    "enlarging": (photo, measured(Downsample()), SHORT, {}),
+    "tiles with holes": (photo, measured(Mask(), (3, 130, 9), rows=2), Auto(passes=1), {"tile": 64}),
     "one pixel": (photo, measured(Blur(sigma=1), (3, 1, 1)), SHORT, {}),
     "exact mask": (photo, measured(Mask(), noise=Gaussian(sigma=0)), SHORT, {}),
     "grey with a prior of whole images": (random_prior, measured(Downsample(), (1, 8, 12)), SHORT, {}),
@@ -100,7 +114,8 @@ def test_each_method_of_auto_and_tiling(cuda, name):
 
 
 @each_solver
-def test_a_solver_never_waits_between_its_steps(cuda, solver):
+def test_a_solver_waits_between_its_steps_only_to_check_convergence(cuda, solver, monkeypatch):
+    monkeypatch.setattr(conditioning, "_any_left", lambda size, enough: True)
     prior, problem = optimise_for_inference(random_prior(), cuda), moved(measured(Mask(), noise=Poisson(peak=50)), cuda)
     steps = []
 
@@ -112,6 +127,40 @@ def test_a_solver_never_waits_between_its_steps(cuda, solver):
         torch.cuda.set_sync_debug_mode("default")
         solve(prior, problem, solver, seed=0, ids="abc", on_progress=on_progress)
     assert steps[0] < 1
+
+
+def test_conjugate_gradients_stop_on_a_gpu_when_they_do_on_a_cpu(cuda):
+    def products(device):
+        diagonal, calls = torch.tensor([[1.0, 2, 3, 1, 2, 3]], device=device), []
+        conditioning.conjugate_gradients(lambda u: calls.append(1) or diagonal * u, torch.ones_like(diagonal), 1e-3)
+        return len(calls)
+
+    assert products(cuda) == products(CPU) == 3
+
+
+def test_tiles_go_to_a_gpu_in_batches(cuda):
+    x, batches = torch.rand(1, 3, 160, 240, generator=torch.Generator().manual_seed(0)), []
+    tiled = Tiled.of(lambda x, sigma, label: batches.append(len(x)) or 2 * x, photo().card, 64)
+    assert_near(tiled(x.to(cuda), torch.ones(1, device=cuda)), 2 * x)
+    assert (max(batches), sum(batches)) == (8, len(list(tiled.tiles(x))))
+    assert len(batches) < sum(batches) / 4
+
+
+def test_a_file_in_16_bits_is_measured_and_solved_in_windows_on_the_device(cuda, monkeypatch):
+    monkeypatch.setattr(windows, "SIDE", 48)
+    monkeypatch.setattr(windows, "_CONTEXT", 8)
+    pixels, devices = (257 * with_noise(photograph(40, 96), 10).astype("u2")).transpose(2, 0, 1), set()
+    blocks = estimation._blocks
+    monkeypatch.setattr(estimation, "_blocks", lambda y, seen: devices.add(y.device) or blocks(y, seen))
+    restorer = ImageRestorer(Auto(steps=1), Blur(sigma=0.5), None, {}, 1, 1, None, 0)
+
+    def restored(device):
+        prior = optimise_for_inference(first_photo(), device, torch.float32)
+        return restorer("a", pixels, None, WorkerContext(prior, device, lambda share: None))
+
+    on_gpu = restored(cuda)
+    assert (devices, on_gpu.pixels.dtype, on_gpu.details["solver"]["windows"]) == ({cuda}, "u2", 2)
+    assert abs(on_gpu.pixels.astype(int) - restored(CPU).pixels).max() < 257
 
 
 @pytest.mark.parametrize("kind", members(AnySampler))

@@ -9,14 +9,14 @@ from pipeline.diagnostics.trial import TOLERANCES, restored_images, training_los
 from pipeline.networks.architectures.presets import PRESETS
 from pipeline.networks.prior import storable
 from tests.gpu.checks import never_waiting
-from tests.training.learners import batch, learner
+from tests.training.learners import PROFILED, batch, learner
 
 PRECISIONS = pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 
 
-@pytest.mark.parametrize("network", [None, PRESETS["patch"]], ids=["unet", "patch"])
-def test_steps_with_the_same_noise_give_the_cpus_losses_and_weights(cuda, network):
-    on_gpu, on_cpu = learner(device=cuda, network=network), learner(network=network)
+@pytest.mark.parametrize("keys", [{}, {"network": PRESETS["patch"]}, PROFILED], ids=["unet", "patch", "photo"])
+def test_steps_with_the_same_noise_give_the_cpus_losses_and_weights(cuda, keys):
+    on_gpu, on_cpu = learner(device=cuda, **keys), learner(**keys)
     on_gpu.generator, on_gpu.micro_batch_size = torch.Generator(), 3
     for step in (1, 2, 3):
         torch.testing.assert_close(on_gpu.step(batch(step)).cpu(), on_cpu.step(batch(step)), rtol=1e-3, atol=0)
@@ -34,8 +34,9 @@ def test_mixed_precision_gives_nearly_the_same_loss(cuda, precision):
 
 
 @PRECISIONS
-def test_a_step_never_waits_for_the_gpu(cuda, precision):
-    current = learner(device=cuda, precision=precision)
+@pytest.mark.parametrize("keys", [{}, PROFILED], ids=["unet", "photo"])
+def test_a_step_never_waits_for_the_gpu(cuda, precision, keys):
+    current = learner(device=cuda, precision=precision, **keys)
     current.step(batch(1))
     with never_waiting():
         loss = current.step(batch(2))

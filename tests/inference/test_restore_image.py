@@ -4,13 +4,16 @@ import torch
 from skimage.restoration import inpaint_biharmonic
 
 import pipeline
+from pipeline.data.datasets.masks import with_masks
+from pipeline.errors import BadRow
 from pipeline.inference.engine.worker import WorkerContext
 from pipeline.inference.tasks.restore_image import ImageRestorer
+from pipeline.inverse import windows
 from pipeline.inverse.noise import Gaussian
-from pipeline.inverse.operators import Operator
-from pipeline.inverse.solvers import Auto
-from pipeline.inverse.solvers.auto import constants
+from pipeline.inverse.operators import Blur, Downsample, Operator
+from pipeline.inverse.solvers import DPS, Auto
 from tests.support import photograph, psnr, with_noise
+from tests.test_limits import png_header
 
 CLEAN = photograph(96, 160)
 
@@ -46,7 +49,7 @@ def test_a_scratch_is_filled_as_well_window_by_window(monkeypatch):
     observed[40:43] = observed[:, 62:66] = False
     damaged = CLEAN * observed[..., None]
     whole = restored(damaged, observed)
-    monkeypatch.setattr(constants, "WINDOW", 64)
+    monkeypatch.setattr(windows, "SIDE", 64)
     assert psnr(restored(damaged, observed), CLEAN) > psnr(whole, CLEAN) - 0.5 > psnr(damaged, CLEAN) + 10
 
 
@@ -66,3 +69,22 @@ def test_a_chain_keeps_its_order_and_a_mask_that_it_does_not_name_comes_last(giv
     restore = ImageRestorer(Auto(steps=1), chain, Gaussian(sigma=0.05), {}, 1, 1, None, 0)
     details = restore("a", np.full((3, 8, 8), 0.5, np.float32), np.eye(8) == 0, context).details
     assert [each["kind"] for each in details["operator"]["operators"]] == used.split()
+
+
+@pytest.mark.parametrize(
+    ("solver", "operator", "samples", "side", "refusal"),
+    [
+        (Auto(), Blur(sigma=2), 1, 20_000, None),
+        (Auto(), Downsample(), 1, 10_000, None),
+        (Auto(), None, 1, 22_400, "the limit of 500,000,000 pixels"),
+        (Auto(), Downsample(), 1, 12_000, "its result would have 576,000,000 pixels"),
+        (Auto(), Blur(sigma=2, boundary="circular"), 1, 10_000, "the limit is 67,108,864"),
+        (Auto(), Blur(sigma=2), 2, 10_000, "the limit is 67,108,864"),
+        (DPS(), None, 1, 10_000, "the limit is 67,108,864"),
+    ],
+)
+def test_limits_are_checked_from_the_header(solver, operator, samples, side, refusal):
+    """The file has no pixels, so it counts as damaged once it is decoded."""
+    restorer = ImageRestorer(solver, operator, None, {}, 1, samples, None, 0)
+    with pytest.raises(BadRow, match=refusal or "damaged or cut short"):
+        next(with_masks(png_header(side, side), None, restorer.check_size))

@@ -14,6 +14,7 @@ from pipeline.cli import main
 from pipeline.diffusion.sde import VP
 from pipeline.inference.engine.worker import WorkerContext
 from pipeline.inference.tasks.restore_image import ImageRestorer
+from pipeline.inverse import windows
 from pipeline.inverse.estimators import ESTIMATORS
 from pipeline.inverse.estimators.base import Estimate
 from pipeline.inverse.noise import Gaussian, Grain, Poisson
@@ -22,7 +23,6 @@ from pipeline.inverse.plan import PriorFacts
 from pipeline.inverse.problem import Problem
 from pipeline.inverse.solve import solve
 from pipeline.inverse.solvers import Auto
-from pipeline.inverse.solvers.auto import constants
 from tests.support import photograph, pixels, psnr, results, small_prior, with_noise, write_rows
 
 NOISE, EXACT, GRAIN = (
@@ -102,7 +102,7 @@ def test_a_folder_parquet_and_python_give_the_same_picture_and_plan(operator, no
 
 @pytest.mark.parametrize("window", [16, 1024])
 def test_a_row_with_few_holes_is_the_same_alone_and_beside_rows_with_others(window, monkeypatch):
-    monkeypatch.setattr(constants, "WINDOW", window)
+    monkeypatch.setattr(windows, "SIDE", window)
     masks = [SCRATCHED, ~SCRATCHED, SCRATCHED[::-1].copy()]
     rows = [problem_of(Mask(), NOISE, each, with_noise(CLEAN, 10)) for each in masks]
     for row in rows:
@@ -118,7 +118,7 @@ def test_a_row_with_few_holes_is_the_same_alone_and_beside_rows_with_others(wind
 
 @pytest.mark.parametrize("channels", [3, 1])
 def test_a_window_without_holes_is_denoised_too_where_most_of_the_picture_is_missing(channels, monkeypatch):
-    monkeypatch.setattr(constants, "WINDOW", 32)
+    monkeypatch.setattr(windows, "SIDE", 32)
     clean, observed = CLEAN[..., :channels], np.indices((48, 64))[1] < 32
     problem = problem_of(Mask(), Gaussian(sigma=0.1), observed, with_noise(clean, 25))
     x = solve(small_prior(), problem, Auto(steps=4), seed=0, ids="a").x[0].permute(1, 2, 0).numpy()
@@ -126,12 +126,14 @@ def test_a_window_without_holes_is_denoised_too_where_most_of_the_picture_is_mis
 
 
 @pytest.mark.parametrize(("sharpen", "noise", "channels"), [(True, NOISE, 3), (False, NOISE, 3), (False, EXACT, 1)])
-def test_a_window_without_holes_costs_nothing(sharpen, noise, channels, monkeypatch):
-    monkeypatch.setattr(constants, "WINDOW", 16)
-    prior, observed, calls = small_prior(), np.arange(48 * 64).reshape(48, 64) > 0, []
+def test_a_window_without_holes_costs_no_more_than_denoising(sharpen, noise, channels, monkeypatch):
+    monkeypatch.setattr(windows, "SIDE", 16)
+    monkeypatch.setattr(windows, "_CONTEXT", 0)
+    monkeypatch.setattr("pipeline.inverse.solvers.auto.constants.LARGE_SIDE", 8)
+    prior, observed, calls = small_prior(), np.arange(48 * 64).reshape(48, 64) < 48 * 64 - 1, []
     prior.network.register_forward_hook(lambda *_: calls.append(1))
     solve(prior, problem_of(Mask(), noise, observed, CLEAN[..., :channels]), Auto(sharpen=sharpen), seed=0, ids="a")
-    assert 5 <= len(calls) <= 8
+    assert 5 <= len(calls) - (11 if noise.sigma else 0) <= 8
 
 
 def test_grain_is_removed_from_a_grey_picture_before_it_is_coloured():
@@ -185,6 +187,6 @@ def test_an_output_begun_under_another_plan_version_keeps_its_rows_goes_on_and_s
     del manifest["plan_version"]  # As the first release wrote it.
     file.write_text(json.dumps(manifest))
     assert main(command) == 0
-    assert "begun with version 1 of the solver's plans, and goes on with version 2" in capsys.readouterr().err
+    assert "begun with version 1 of the solver's plans, and goes on with version 3" in capsys.readouterr().err
     rows = results(tmp_path / "out")
     assert (rows["a.png"], rows["b.png"]["status"]) == (first, "ok")

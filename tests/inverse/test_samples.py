@@ -134,7 +134,8 @@ def test_with_nothing_observed_the_draws_are_the_priors():
     assert x.std().item() == pytest.approx(0.2, rel=0.07)
 
 
-def test_a_draw_does_not_read_from_the_device(monkeypatch):
+def test_a_draw_does_not_read_from_the_device_but_to_check_convergence(monkeypatch):
+    monkeypatch.setattr("pipeline.inverse.solvers.conditioning._any_left", lambda size, enough: True)
     monkeypatch.setattr("pipeline.inverse.solvers.conditioning._ITERATIONS", 1)
     prior, problem = random_prior().place(torch.device("meta")), moved(measured(Mask()), "meta")
     assert solve(prior, problem, Auto(steps=1), seed=0, ids="abc", samples=2).spread.is_meta

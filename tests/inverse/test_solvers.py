@@ -257,7 +257,7 @@ def test_details_say_what_was_used():
         "sharpen": False,
         "passes": 1,
         "plan": {
-            "version": 2,
+            "version": 3,
             "stages": [
                 {"name": "wiener_start", "max_power": 50, "nonlinear": False, "draws": False},
                 {
@@ -303,8 +303,10 @@ def test_the_conditional_sde_fits_y_with_every_sampler(sampler):
 
 
 @each_solver
-def test_no_step_reads_from_the_device(solver):
+def test_no_step_reads_from_the_device_but_to_check_convergence(solver, monkeypatch):
     # A tensor on the meta device has no values, so any read raises.
+    monkeypatch.setattr("pipeline.inverse.solvers.conditioning._any_left", lambda size, enough: True)
+    monkeypatch.setattr("pipeline.inverse.solvers.conditioning._ITERATIONS", 2)
     prior, problem = random_prior().place(torch.device("meta")), measured(Mask(), noise=Poisson(peak=50))
     short = solver.model_copy(update={"steps": 1 if solver.kind in ("auto", "diffpir") else 2, "runs": 1})
     assert solve(prior, moved(problem, "meta"), short, seed=0, ids="abc").x.is_meta

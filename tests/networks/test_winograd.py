@@ -28,6 +28,19 @@ def test_the_image_and_the_gradient_are_those_of_a_direct_convolution(shape, bia
     )
 
 
+@pytest.mark.parametrize("at_once", [1, 7, 256])
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("shape", [(5, 3, 8, 8), (1, 3, 17, 30), (70, 3, 2, 2)])
+def test_in_training_the_weights_gradient_is_that_of_a_direct_convolution_too(shape, bias, at_once, monkeypatch):
+    monkeypatch.setattr(winograd, "BLOCKS_AT_ONCE", at_once)
+    direct, x = nn.Conv2d(3, 5, 3, padding=1, bias=bias).double(), normal(*shape).double().requires_grad_()
+    quick = copy.deepcopy(direct)
+    quick.__class__ = winograd.TrainedWinogradConv2d
+    torch.testing.assert_close(
+        *(torch.autograd.grad(each(x).sin().sum(), [x, *each.parameters()]) for each in (quick, direct))
+    )
+
+
 @pytest.mark.parametrize(
     "other", [{"stride": 2}, {"padding": 0}, {"dilation": 2}, {"groups": 2}, {"padding_mode": "circular"}]
 )

@@ -241,7 +241,7 @@ def test_a_prior_of_whole_images_says_that_it_suits_no_other_size(tmp_path, prio
         ("operator.kind=mask", "needs a mask. Set masks=FOLDER"),
         ("masks=elsewhere", "That of a.png would be"),
         ("masks=absent", "does not exist"),
-        ("model=builtin:faces", "The one that is built in is builtin:photo"),
+        ("model=builtin:faces", "Those that are built in are builtin:photo, builtin:photo@1"),
         ("output=taken", "already holds images, which is not ours"),
         ("output=link", "lies inside output"),
         ("input=words", "holds no images and no Parquet"),

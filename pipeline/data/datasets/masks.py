@@ -1,13 +1,15 @@
 """An archive's masks, which are white where an image is damaged."""
 
 from collections.abc import Iterator
+from functools import reduce
 from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
 
 from pipeline.data.images.codec import decode_pages
-from pipeline.data.images.page import Page
+from pipeline.data.images.page import CheckSize, Page, check_size
+from pipeline.data.images.transforms import to_floats
 from pipeline.errors import BadRow
 
 _NO_MORE: Any = object()
@@ -16,12 +18,14 @@ _CELL, _MOST_WHITE, _MOST_WHITE_CELLS = 16, 0.85, 0.5
 """Scattered pixels may nearly all be missing. A mask that is white in whole areas as well was drawn the wrong way."""
 
 
-def with_masks(content: bytes, mask: bytes | None) -> Iterator[tuple[Page, np.ndarray | None]]:
+def with_masks(
+    content: bytes, mask: bytes | None, check: CheckSize = check_size
+) -> Iterator[tuple[Page, np.ndarray | None]]:
     """Each page, and where it is undamaged. A mask of one page serves them all."""
-    masks = _masks(mask) if mask is not None else iter([None])
+    masks = _masks(mask, check) if mask is not None else iter([None])
     first, second = next(masks), next(masks, _NO_MORE)
     each = repeat(first) if second is _NO_MORE else chain([first, second], masks)
-    for number, page in enumerate(decode_pages(content), start=1):
+    for number, page in enumerate(decode_pages(content, check), start=1):
         observed = next(each, _NO_MORE)
         if observed is _NO_MORE:
             raise BadRow(f"its mask has no page {number}. Give it one page, or one for each")
@@ -31,15 +35,17 @@ def with_masks(content: bytes, mask: bytes | None) -> Iterator[tuple[Page, np.nd
         yield page, None if observed is None or observed.all() else observed
 
 
-def _masks(content: bytes) -> Iterator[np.ndarray]:
+def _masks(content: bytes, check: CheckSize) -> Iterator[np.ndarray]:
     try:
-        yield from map(_undamaged, decode_pages(content))
+        yield from map(_undamaged, decode_pages(content, check))
     except BadRow as error:
         raise BadRow(f"its mask cannot be used: {error}") from error
 
 
 def _undamaged(page: Page) -> np.ndarray:
-    white = page.pixels.max(axis=0) * (1 if page.extra is None or not page.kinds[0] else page.extra[0])
+    white = to_floats(reduce(np.maximum, page.pixels))
+    if page.extra is not None and page.kinds[0]:
+        white *= to_floats(page.extra[0])
     cells = undamaged = white < 0.5
     if undamaged.all() and (white.any() or (page.extra is not None and np.ptp(page.extra[0]))):
         raise BadRow("its marks are dark, and only white marks damage. Make them 255 in 8 bits")

@@ -8,19 +8,20 @@ import re
 import warnings
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from typing import Self
 
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
-from pipeline.data.images.page import MAX_PIXELS, Page
+from pipeline.data.images.page import MAX_FLOAT_PIXELS, MAX_PIXELS, CheckSize, Page, check_size
 from pipeline.data.images.pillow_reader import PILLOW_DECODERS, read_frames, read_heic
 from pipeline.data.images.tiff import read_tiff
-from pipeline.data.images.transforms import to_bytes
+from pipeline.data.images.transforms import to_bytes, to_floats
 from pipeline.data.storage.location import Location
 from pipeline.errors import BadRow
 
-MAX_FILE_BYTES = 2**31
+MAX_FILE_BYTES = 2**32
 MAX_ARRAY_VALUES = 2**24
 
 _SIGNATURES = {
@@ -114,16 +115,16 @@ def has_image_signature(head: bytes) -> bool:
 
 def decode(content: bytes) -> np.ndarray:
     """The first page or frame, upright and at full depth, without its alpha. The content decides the format."""
-    name, pages = _opened(content, whole=False)
-    with _reading(name), closing(pages):
-        return next(pages).pixels
+    name, pages = _opened(content, False, partial(check_size, limit=MAX_FLOAT_PIXELS))
+    with _reading(name, MAX_FLOAT_PIXELS), closing(pages):
+        return to_floats(next(pages).pixels)
 
 
-def decode_pages(content: bytes) -> Iterator[Page]:
-    """Every page or frame, one at a time, with all that it has besides."""
-    name, pages = _opened(content, whole=True)
+def decode_pages(content: bytes, check: CheckSize = check_size) -> Iterator[Page]:
+    """Every page or frame, one at a time and in its own depth, with all that it has besides."""
+    name, pages = _opened(content, True, check)
     while True:
-        with _reading(name):
+        with _reading(name, MAX_PIXELS):
             page = next(pages, None)
         if page is None:
             return
@@ -139,24 +140,24 @@ def pixel_count(file: Location) -> int | None:
         return None
 
 
-def _opened(content: bytes, whole: bool) -> tuple[str | None, Generator[Page]]:
+def _opened(content: bytes, whole: bool, check: CheckSize) -> tuple[str | None, Generator[Page]]:
     if not content:
         raise BadRow(content.cause if isinstance(content, Unreadable) else "the file is empty")
     name = _format_of(content)
     if name and name not in _READABLE:
         raise BadRow(f"{name} files are not supported. Convert it to PNG or TIFF")
-    return name, (read_tiff if name == "TIFF" else read_heic if name == "HEIC" else read_frames)(content, whole)
+    return name, (read_tiff if name == "TIFF" else read_heic if name == "HEIC" else read_frames)(content, whole, check)
 
 
 @contextmanager
-def _reading(name: str | None) -> Iterator[None]:
+def _reading(name: str | None, limit: int) -> Iterator[None]:
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
     except (BadRow, MemoryError, ImportError):
         raise
     except Image.DecompressionBombError as error:
-        raise BadRow(f"the image has more than the limit of {MAX_PIXELS:,} pixels. Cut it into parts") from error
+        raise BadRow(f"the image has more than the limit of {limit:,} pixels. Cut it into parts") from error
     except Exception as error:  # A damaged file makes the decoders raise nearly anything.
         if name is None:
             raise BadRow(f"the file is not an image in a supported format: {', '.join(_READABLE)}") from error

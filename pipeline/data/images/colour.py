@@ -1,8 +1,16 @@
-"""From a file's samples (H, W, C) to grey or RGB intensities on [0, 1]."""
+"""From a file's samples (H, W, C) to grey or RGB intensities."""
 
 import numpy as np
 
 from pipeline.errors import BadRow
+
+
+def in_own_depth(samples: np.ndarray, white: int) -> np.ndarray:
+    """As uint8 or uint16 over their whole range, where that is exact. Otherwise as `scaled` gives them."""
+    if samples.dtype.kind not in "bu" or white not in (1, 3, 15, 255, 65535):
+        return scaled(samples, white)
+    samples = samples.astype(np.uint16 if white > 255 else np.uint8, copy=False)
+    return samples * np.uint8(255 // white) if white < 255 else samples
 
 
 def scaled(samples: np.ndarray, white: int) -> np.ndarray:

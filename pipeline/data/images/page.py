@@ -1,15 +1,18 @@
 """One page or frame of an image file, with all that a restored copy of it keeps."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 
 from pipeline.data.images.metadata import Metadata
-from pipeline.data.images.transforms import resized
+from pipeline.data.images.transforms import resized, to_floats, white_of
 from pipeline.errors import BadRow
 
-MAX_PIXELS = 150_000_000
+MAX_PIXELS = 500_000_000
+MAX_FLOAT_PIXELS = 150_000_000
+"""The limit where a picture is held as floats, as in training. `restore` holds it in its own depth."""
 MAX_PAGES, MAX_FILE_PIXELS = 10_000, 1_000_000_000
 ALPHA = 2
 """Among TIFF's kinds of extra sample. 1 is alpha that the colours were multiplied by, and 0 anything else."""
@@ -18,7 +21,7 @@ ALPHA = 2
 @dataclass(frozen=True)
 class Page:
     pixels: np.ndarray
-    """float32 (C, H, W) on [0, 1], with one channel or three."""
+    """(C, H, W), with one channel or three: uint8 or uint16 over their whole range, or float32 on [0, 1]."""
     bits: int = 8
     """8 or 16 for whole numbers, and 32 for floats."""
     extra: np.ndarray | None = None
@@ -55,7 +58,10 @@ class Page:
             page = replace(page, metadata=replace(page.metadata, icc=None))
         if (new_height, new_width) == (height, width):
             return page
-        extra = None if self.extra is None else resized(self.extra, new_height, new_width)
+        extra = self.extra
+        if extra is not None:
+            white, extra = white_of(extra), resized(to_floats(extra), new_height, new_width)
+            extra = extra if white == 1 else np.rint(extra * white).astype(np.uint8 if white == 255 else np.uint16)
         return replace(page, extra=extra, metadata=page.metadata.reshaped(scale=new_width / width))
 
 
@@ -67,14 +73,18 @@ def _upright(samples: np.ndarray, orientation: Any) -> np.ndarray:
         samples = samples[:, ::-1]
     if orientation in (3, 4, 7, 8):
         samples = samples[::-1]
-    return np.ascontiguousarray(samples.transpose(2, 0, 1), np.float32)
+    return np.require(samples, requirements=["C", "W"]).transpose(2, 0, 1)
 
 
-def check_size(height: int, width: int) -> None:
+CheckSize = Callable[[int, int], None]
+"""Given a page's height and width from its header, it raises `BadRow` if the page is not to be decoded."""
+
+
+def check_size(height: int, width: int, limit: int = MAX_PIXELS) -> None:
     if not height or not width:
         raise BadRow("the image has no pixels")
-    if height * width > MAX_PIXELS:
-        raise BadRow(f"the image is {width:,}×{height:,}, past the limit of {MAX_PIXELS:,} pixels. Cut it into parts")
+    if height * width > limit:
+        raise BadRow(f"the image is {width:,}×{height:,}, past the limit of {limit:,} pixels. Cut it into parts")
 
 
 def check_pages(pages: int, pixels: int) -> None:

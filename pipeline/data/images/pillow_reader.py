@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, ImageFile
 
-from pipeline.data.images.colour import from_cmyk, grey_if_neutral, scaled, srgb_profile
+from pipeline.data.images.colour import from_cmyk, grey_if_neutral, in_own_depth, scaled, srgb_profile
 from pipeline.data.images.exif import main_fields, number, resolution
 from pipeline.data.images.metadata import EXIF_PREFIX, Metadata, png_chunks
-from pipeline.data.images.page import ALPHA, Page, check_pages, check_size
+from pipeline.data.images.page import ALPHA, MAX_PIXELS, CheckSize, Page, check_pages
 from pipeline.errors import BadRow
 
 # Only these see a file. Some of Pillow's others, such as EPS, start a program.
@@ -19,8 +19,11 @@ PILLOW_DECODERS = ("PNG", "JPEG", "BMP", "GIF", "PPM", "WEBP", "AVIF", "JPEG2000
 _KEPT_CHUNKS = (b"gAMA", b"cHRM", b"sRGB", b"cICP", b"pHYs", b"tEXt", b"zTXt", b"iTXt")
 _REWRITTEN_TEXTS = (b"XML:com.adobe.xmp\0", b"Raw profile type exif\0", b"Raw profile type APP1\0")
 
+# Pillow refuses an image of more than twice this, whatever its caller's own limit is.
+Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS // 2)
 
-def read_frames(content: bytes, whole: bool) -> Generator[Page]:
+
+def read_frames(content: bytes, whole: bool, check_size: CheckSize) -> Generator[Page]:
     """Unless it is `whole`, only the first one's pixels."""
     file = io.BytesIO(content)
     with Image.open(file, formats=PILLOW_DECODERS) as image:
@@ -55,9 +58,11 @@ def _page(image: ImageFile.ImageFile, content: bytes, whole: bool) -> Page:
     if image.mode == "CMYK":
         pixels = from_cmyk(scaled(samples, white), image.info.get("icc_profile"))
     else:
-        pixels = scaled(samples[..., : 3 if samples.shape[2] >= 3 else 1], white)
+        pixels = in_own_depth(samples[..., : 3 if samples.shape[2] >= 3 else 1], white)
     try:
-        orientation = image.getexif().get(ExifTags.Base.Orientation)
+        # To find EXIF data behind a PNG's pixels, Pillow would decode them, which is done already if they are deep.
+        needless = deep and image.format == "PNG" and not _may_have_chunks_after_pixels(content)
+        orientation = (Image.Image.getexif(image) if needless else image.getexif()).get(ExifTags.Base.Orientation)
     except Exception:  # Broken EXIF data is common, and the pixels are sound.
         orientation = None
     if not whole:
@@ -65,6 +70,11 @@ def _page(image: ImageFile.ImageFile, content: bytes, whole: bool) -> Page:
     alpha = _alpha(image, content, samples, white)
     bits = 32 if samples.dtype.kind == "f" else 16 if white > 255 else 8
     return Page.upright(pixels, orientation, bits, alpha, () if alpha is None else (ALPHA,), _metadata(image, content))
+
+
+def _may_have_chunks_after_pixels(content: bytes) -> bool:
+    start = content.rfind(b"IDAT")
+    return content[start + int.from_bytes(content[start - 4 : start]) + 12 :][:4] != b"IEND"
 
 
 def _check_rows(samples: np.ndarray, content: bytes) -> None:
@@ -80,14 +90,14 @@ def _alpha(image: Image.Image, content: bytes, samples: np.ndarray, white: int) 
     if not image.has_transparency_data:
         return None
     if samples.shape[2] in (2, 4):
-        return scaled(samples[..., -1:], white)
+        return in_own_depth(samples[..., -1:], white)
     if image.format == "PNG" and image.mode != "P" and not image.tell():
         import imagecodecs
 
         # One colour stands for transparent. Pillow misses it at some depths.
         samples = imagecodecs.png_decode(content)
-        return scaled(samples[..., -1:], np.iinfo(samples.dtype).max)
-    return scaled(np.asarray(image.convert("RGBA"))[..., 3:], 255)
+        return in_own_depth(samples[..., -1:], np.iinfo(samples.dtype).max)
+    return in_own_depth(np.asarray(image.convert("RGBA"))[..., 3:], 255)
 
 
 def _metadata(image: Image.Image, content: bytes) -> Metadata:
@@ -151,7 +161,7 @@ def _deep_samples(image: ImageFile.ImageFile, content: bytes) -> tuple[np.ndarra
     return None
 
 
-def read_heic(content: bytes, whole: bool) -> Generator[Page]:
+def read_heic(content: bytes, whole: bool, check_size: CheckSize) -> Generator[Page]:
     try:
         import pillow_heif
     except ImportError as error:
@@ -166,9 +176,9 @@ def read_heic(content: bytes, whole: bool) -> Generator[Page]:
         # libheif has turned the picture, and has moved 10 or 12 bits to the top of 16.
         white = 255 if samples.dtype == np.uint8 else 2**16 - 2 ** (16 - info["bit_depth"])
         colours, exif = 3 if samples.shape[2] >= 3 else 1, (info.get("exif") or b"").removeprefix(EXIF_PREFIX)
-        alpha = scaled(samples[..., colours:], white) if image.has_alpha else None
+        alpha = in_own_depth(samples[..., colours:], white) if image.has_alpha else None
         kinds = (1 if image.premultiplied_alpha else ALPHA,) if image.has_alpha else ()
         metadata = Metadata(info.get("icc_profile") or None, resolution(exif), exif or None, info.get("xmp"))
         turned = number(exif, main_fields(exif).get(ExifTags.Base.Orientation)) in (5, 6, 7, 8)
-        pixels = scaled(samples[..., :colours], white)
+        pixels = in_own_depth(samples[..., :colours], white)
         yield Page.upright(pixels, None, 8 * samples.itemsize, alpha, kinds, metadata.reshaped(turned))

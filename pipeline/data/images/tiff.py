@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image
 
-from pipeline.data.images.colour import from_cmyk, from_lab, grey_if_neutral, scaled, srgb_profile
+from pipeline.data.images.colour import from_cmyk, from_lab, grey_if_neutral, in_own_depth, scaled, srgb_profile
 from pipeline.data.images.exif import of_tiff_page
 from pipeline.data.images.metadata import Metadata
-from pipeline.data.images.page import MAX_PAGES, MAX_PIXELS, Page, check_pages, check_size
+from pipeline.data.images.page import MAX_FLOAT_PIXELS, MAX_PAGES, MAX_PIXELS, CheckSize, Page, check_pages
+from pipeline.data.images.transforms import white_of
 from pipeline.errors import BadRow
 
 DESCRIPTIVE_TAGS = (269, 270, 271, 272, 285, 297, 305, 306, 315, 316, 318, 319, 18246, 33432, *range(40091, 40096))
@@ -22,9 +23,11 @@ rating, copyright, and Windows' title to subject: the same in EXIF."""
 _PIXEL_TAGS = {258, 273, 279, 320, 324, 325, 339, 347, 34675}
 _COLOUR_SAMPLES = {"MINISBLACK": 1, "MINISWHITE": 1, "PALETTE": 1, "SEPARATED": 4}
 _UNITS_AN_INCH = {2: 1.0, 3: 2.54}
+_BUFFER_BYTES = 2**24
+"""tifffile would otherwise copy 256 MB of the file at a time."""
 
 
-def read_tiff(content: bytes, whole: bool) -> Generator[Page]:
+def read_tiff(content: bytes, whole: bool, check_size: CheckSize) -> Generator[Page]:
     """Unless it is `whole`, only the first page's pixels."""
     import tifffile
 
@@ -38,8 +41,9 @@ def read_tiff(content: bytes, whole: bool) -> Generator[Page]:
         pages = _true_pages(file, content) if whole else [first]
         for page in pages:
             check_size(page.imagelength, page.imagewidth)
-            if page.size > 5 * MAX_PIXELS or np.prod(page.chunks, dtype=float) > 5 * MAX_PIXELS:
-                raise BadRow(f"the image holds more than the limit of {5 * MAX_PIXELS:,} samples. Cut it into parts")
+            most = 5 * (MAX_PIXELS if whole else MAX_FLOAT_PIXELS)
+            if max(page.size, np.prod(page.chunks, dtype=float)) > most:
+                raise BadRow(f"the image holds more than the limit of {most:,} samples. Cut it into parts")
             if _is_cut_short(page, content):
                 raise ValueError("a part of it is missing")
         for page in pages:
@@ -62,14 +66,14 @@ def _true_pages(file: Any, content: bytes) -> list[Any]:
 
 def _page(page: Any, content: bytes, whole: bool) -> Page:
     # Unsqueezed, the axes are planes, depth, height, width and interleaved samples.
-    planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]
+    planes = page.asarray(squeeze=False, maxworkers=1, buffersize=_BUFFER_BYTES)[:, 0]
     samples = planes[0] if len(planes) == 1 else np.concatenate(planes, axis=2)
     pixels, orientation = _colours(samples, page), page.tags.valueof("Orientation")
     if not whole:
         return Page.upright(pixels, orientation)
     space, floats = _space(page), samples.dtype.kind == "f"
     others = samples[..., _COLOUR_SAMPLES.get(space, 3) :]
-    extra = scaled(others, 1 if floats else 2**page.bitspersample - 1) if others.size else None
+    extra = in_own_depth(others, 1 if floats else 2**page.bitspersample - 1) if others.size else None
     kinds = (*map(int, page.extrasamples), *[0] * others.shape[2])[: others.shape[2]]
     bits = 32 if floats else 16 if page.bitspersample > 8 else 8
     converted = space == "CIELAB" or (space == "SEPARATED" and page.iccprofile)
@@ -115,16 +119,16 @@ def _colours(samples: np.ndarray, page: Any) -> np.ndarray:
     if space == "PALETTE":
         # Some writers put 8-bit values into the 16-bit table, in its low byte or in its high one.
         white = 255 if page.colormap.max() <= 255 else 65535 if (page.colormap % 256).any() else 255 * 256
-        return scaled(grey_if_neutral(page.colormap.T.take(samples[..., 0], axis=0), page.iccprofile), white)
+        return in_own_depth(grey_if_neutral(page.colormap.T.take(samples[..., 0], axis=0), page.iccprofile), white)
     white = 1 if samples.dtype.kind == "f" else 2**page.bitspersample - 1
     if space in ("MINISBLACK", "MINISWHITE") and bands <= 2:
-        grey = scaled(samples[..., :1], white)
-        return grey if space == "MINISBLACK" else 1 - grey
+        grey = in_own_depth(samples[..., :1], white)
+        return grey if space == "MINISBLACK" else white_of(grey) - grey
     # The JPEG decoder has turned YCbCr into RGB.
     if bands >= 3 and (space == "RGB" or (space == "YCBCR" and page.compression in (6, 7) and page.planarconfig == 1)):
-        return scaled(samples[..., :3], white)
+        return in_own_depth(samples[..., :3], white)
     if space == "YCBCR" and bands == 3 and white == 255:
-        return scaled(np.asarray(Image.fromarray(samples, "YCbCr").convert("RGB")), white)
+        return in_own_depth(np.asarray(Image.fromarray(samples, "YCbCr").convert("RGB")), white)
     if space == "SEPARATED" and bands >= 4:
         return from_cmyk(scaled(samples[..., :4], white), page.iccprofile)
     if space == "CIELAB" and bands >= 3 and white in (255, 65535):

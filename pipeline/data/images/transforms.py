@@ -9,6 +9,16 @@ _REC_601_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 _GAP = 2
 
 
+def white_of(samples: np.ndarray) -> int:
+    """The value that stands for 1 in an array of floats, uint8 or uint16."""
+    return 1 if samples.dtype.kind == "f" else np.iinfo(samples.dtype).max
+
+
+def to_floats(samples: np.ndarray) -> np.ndarray:
+    """An array in its own depth as contiguous intensities."""
+    return np.divide(samples, white_of(samples), dtype=np.float32, order="C")
+
+
 def with_channels(image: np.ndarray, channels: int) -> np.ndarray:
     """Grey as RGB by repeating it, or RGB as grey by its luma."""
     if len(image) == channels:
@@ -30,7 +40,9 @@ def fit(image: np.ndarray, size: int) -> np.ndarray:
     return resized(image, size, size, box=(left, top, left + side, top + side))
 
 
-def resized(image: np.ndarray, height: int, width: int, box: tuple[int, int, int, int] | None = None) -> np.ndarray:
+def resized(
+    image: np.ndarray, height: int, width: int, box: tuple[float, float, float, float] | None = None
+) -> np.ndarray:
     """Antialiased bicubic, of the whole image or of the part (left, top, right, bottom)."""
     planes = (Image.fromarray(plane.astype(np.float32, copy=False)) for plane in image)
     return np.array([plane.resize((width, height), Image.Resampling.BICUBIC, box) for plane in planes]).clip(0, 1)

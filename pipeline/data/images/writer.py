@@ -12,7 +12,9 @@ from PIL import ExifTags, Image
 from pipeline.data.images.exif import ASCII, POINTERS, byte_order, main_fields, moved, number
 from pipeline.data.images.metadata import EXIF_PREFIX
 from pipeline.data.images.page import ALPHA, Page
+from pipeline.data.images.png import DEFLATE_LEVEL, png_file
 from pipeline.data.images.tiff import DESCRIPTIVE_TAGS
+from pipeline.data.images.transforms import to_floats, white_of
 from pipeline.errors import BadRow
 
 FileFormat = Literal["png", "tiff", "jpeg"]
@@ -44,17 +46,24 @@ def encode_pages(pages: Iterator[PageWithProvenance], wanted: FileFormat) -> tup
 
 
 def _samples(page: Page, bits: int) -> np.ndarray:
-    """(H, W, C), rounded a channel at a time to spare memory."""
-    planes = [*page.pixels, *(() if page.extra is None else page.extra)]
-    samples = np.empty((*planes[0].shape, len(planes)), {8: np.uint8, 16: np.uint16, 32: np.float32}[bits])
-    for index, plane in enumerate(planes):
-        samples[..., index] = plane.clip(0, 1) if bits == 32 else np.rint(plane.clip(0, 1) * (2**bits - 1))
-    return samples[..., 0] if len(planes) == 1 else samples
+    """(H, W, C). What is not yet in this depth is converted a channel at a time, to spare memory."""
+    dtype = {8: np.uint8, 16: np.uint16, 32: np.float32}[bits]
+    if page.extra is None and page.pixels.dtype == dtype and bits < 32:
+        samples = np.ascontiguousarray(page.pixels.transpose(1, 2, 0))
+    else:
+        planes = [*page.pixels, *(() if page.extra is None else page.extra)]
+        samples = np.empty((*planes[0].shape, len(planes)), dtype)
+        for index, plane in enumerate(planes):
+            if plane.dtype != dtype or bits == 32:
+                plane = to_floats(plane).clip(0, 1)
+                plane = plane if bits == 32 else np.rint(plane * (2**bits - 1))
+            samples[..., index] = plane
+    return samples[..., 0] if samples.shape[2] == 1 else samples
 
 
 def _fits_jpeg(page: Page, record: str) -> bool:
     segments = page.metadata.exif or b"", page.metadata.xmp_with(record), page.metadata.comment + record.encode()
-    opaque = page.extra is None or (all(page.kinds) and bool((page.extra == 1).all()))
+    opaque = page.extra is None or (all(page.kinds) and bool((page.extra == white_of(page.extra)).all()))
     return opaque and max(page.pixels.shape) <= _JPEG_SIDE and max(map(len, segments)) <= _JPEG_SEGMENT
 
 
@@ -75,10 +84,7 @@ def _jpeg(page: Page, record: str) -> bytes:
 
 
 def _png(page: Page, record: str) -> bytes:
-    """Pillow writes no 16-bit colour, and libpng's wrapper no metadata, so the chunks are put in here."""
-    import imagecodecs
-
-    metadata, plain = page.metadata, imagecodecs.png_encode(_samples(page, page.bits))
+    metadata = page.metadata
     replaced = {b"sRGB": metadata.icc, b"pHYs": metadata.dpi}
     chunks = [(kind, data) for kind, data in metadata.chunks if not replaced.get(kind)]
     if comment := metadata.comment.replace(b"\0", b"").decode(errors="backslashreplace"):
@@ -92,11 +98,7 @@ def _png(page: Page, record: str) -> bytes:
         chunks.append((b"eXIf", metadata.exif))
     chunks.append((b"iTXt", b"XML:com.adobe.xmp\0\0\0\0\0" + metadata.xmp_with(record)))
     chunks.append((b"tEXt", b"Restored\0" + record.encode("ascii")))
-    packed = (
-        struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data)) for kind, data in chunks
-    )
-    header = plain.index(b"IHDR") + 21
-    return b"".join([plain[:header], *packed, memoryview(plain)[header:]])
+    return png_file(_samples(page, page.bits), chunks)
 
 
 def _tiff(pages: Iterable[PageWithProvenance], order: Any) -> bytes:
@@ -120,6 +122,7 @@ def _tiff(pages: Iterable[PageWithProvenance], order: Any) -> bytes:
                 planarconfig="contig",
                 extrasamples=page.kinds,
                 compression="zlib",
+                compressionargs={"level": DEFLATE_LEVEL},
                 predictor=page.bits <= 16,
                 maxworkers=1,
                 iccprofile=metadata.icc,

@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from math import ceil
 
 import numpy as np
 
 from pipeline.data.datasets.image_folder import ImageFile
-from pipeline.data.images.codec import decode, read_image
-from pipeline.data.images.transforms import resized, with_channels
+from pipeline.data.images.codec import decode_pages, read_image
+from pipeline.data.images.transforms import resized, to_floats, with_channels
 from pipeline.data.results.store import RowStore
 from pipeline.data.storage.location import Location
 from pipeline.errors import BadRow
@@ -16,30 +17,41 @@ from pipeline.evaluation.report.gallery import flagged_section, values_of
 from pipeline.evaluation.report.render import Item, Section
 
 HEIGHT, WIDTH = 384, 512
+_MOST_PLACES = 12
+"""Along each side, so many places are compared at most."""
 
 
 def telling_part(before: np.ndarray, after: np.ndarray) -> tuple[slice, slice]:
-    """Where there is most detail, and most has changed."""
+    """Where there is most detail, and most has changed. The pictures are in their own depth."""
 
     def starts(side: int, wanted: int) -> list[int]:
-        return sorted({round(each) for each in np.linspace(0, max(0, side - wanted), 2 * side // wanted + 1)})
+        count = min(_MOST_PLACES, 2 * side // wanted + 1)
+        return sorted({round(each) for each in np.linspace(0, max(0, side - wanted), count)})
 
     def interest(part: tuple[slice, slice]) -> float:
-        old, new = (image[:, *part][:, ::2, ::2] for image in (before, after))
+        old, new = (image[:, ::2, ::2] for image in _pair(before, after, part))
         return float(np.sqrt(np.square(old - new).mean()) * np.abs(np.diff(new)).sum())
 
     down, across = starts(after.shape[1], HEIGHT), starts(after.shape[2], WIDTH)
     return max(((slice(top, top + HEIGHT), slice(left, left + WIDTH)) for top in down for left in across), key=interest)
 
 
+def _pair(before: np.ndarray, after: np.ndarray, part: tuple[slice, slice]) -> tuple[np.ndarray, np.ndarray]:
+    """A part of the result, and the same part of the original at that size, as floats."""
+    new, scale = to_floats(after[:, *part]), before.shape[1] / after.shape[1]
+    (top, left), (height, width) = (each.start * scale for each in part), new.shape[1:]
+    old = to_floats(before[:, int(top) : ceil(top + height * scale), int(left) : ceil(left + width * scale)])
+    if old.shape[1:] != (height, width) or scale != 1:
+        right, bottom = min(old.shape[2], left % 1 + width * scale), min(old.shape[1], top % 1 + height * scale)
+        old = resized(old, height, width, (left % 1, top % 1, right, bottom))
+    return with_channels(old, len(new)), new
+
+
 def _item(row: Row, original: Location, output: Location, store: RowStore) -> Item:
     path = store.fetch(row["part"], row["id"], ["image"])["image"]["path"]
-    before, after = decode(read_image(original)), decode(read_image(output / path))
-    before = with_channels(
-        before if before.shape[1:] == after.shape[1:] else resized(before, *after.shape[1:]), len(after)
-    )
-    part = telling_part(before, after)
-    return Item(row["id"], {"Before": before[:, *part].copy(), "After": after[:, *part].copy()}, values_of(row), path)
+    before, after = (next(decode_pages(read_image(file))).pixels for file in (original, output / path))
+    old, new = _pair(before, after, telling_part(before, after))
+    return Item(row["id"], {"Before": old, "After": new}, values_of(row), path)
 
 
 def archive_sections(

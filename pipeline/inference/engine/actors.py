@@ -3,10 +3,13 @@
 import os
 import uuid
 from collections.abc import Callable, Sequence
+from functools import partial
+from operator import call
 from typing import Any, NamedTuple, NoReturn
 
 import ray
 
+from pipeline.inference.engine.overlap import in_one_thread
 from pipeline.inference.engine.worker import BatchTask, Finished, Worker
 from pipeline.runtime.cluster.events import EventQueue
 from pipeline.runtime.cluster.requirements import NodeRequirements
@@ -45,7 +48,8 @@ def start_actor(
     requirements.check()
     import_plugins(requirements.plugins)
     reuse_freed_memory()
-    worker = Worker(name, work, ray.get(prior), plan, _RemoteSupervision(events))
+    compute = in_one_thread() if plan.batches_at_once > 1 else call
+    worker = compute(partial(Worker, name, work, ray.get(prior), plan, _RemoteSupervision(events), compute))
     events.put(Progress(name, 0), wait=True)
 
     def process(rows: Sequence[Any]) -> Finished | None:

@@ -2,8 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice, starmap
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from pipeline.data.results.manifest import IMAGES
 from pipeline.data.results.std_map import spread_map
 from pipeline.data.storage.location import Location
 from pipeline.errors import BadRow
-from pipeline.inference.engine.worker import Record, WorkerContext
+from pipeline.inference.engine.worker import OverlappingTask, Record, WorkerContext
 from pipeline.inference.tasks.folder_reader import FolderReader, ScanRow
 from pipeline.inference.tasks.records import ResultRows
 from pipeline.inference.tasks.restore_image import ImageRestorer
@@ -25,9 +26,19 @@ from pipeline.version import __version__
 
 MAX_INLINE_BYTES = 1_000_000
 
+MaskedPage = tuple[Page, np.ndarray | None]
+
+
+def _one_ahead(pages: Iterator[MaskedPage]) -> Iterator[MaskedPage]:
+    """Reading ahead frees the file's bytes before the last page is restored, and not after."""
+    waiting = list(islice(pages, 2))
+    while waiting:
+        yield waiting.pop(0)
+        waiting += islice(pages, 1)
+
 
 @dataclass(frozen=True)
-class RestoreFilesTask:
+class RestoreFilesTask(OverlappingTask):
     originals: FolderReader
     output: Location
     restorer: ImageRestorer
@@ -40,13 +51,15 @@ class RestoreFilesTask:
             own = replace(context, on_progress=part_of(context.on_progress, done, len(rows)))
             content, mask, digest = self.originals.read(row.scan)
             row = replace(row, digest=digest)
+            pages = _one_ahead(with_masks(content, mask, self.restorer.check_size))
+            del content, mask
             try:
-                results.append(self._restore(row, content, mask, own))
+                results.append(self._restore(row, pages, own))
             except BadRow as error:
                 results.append(self.failed(row, str(error)))
         return results
 
-    def _restore(self, row: ScanRow, content: bytes, mask: bytes | None, context: WorkerContext) -> Record:
+    def _restore(self, row: ScanRow, pages: Iterator[MaskedPage], context: WorkerContext) -> Record:
         if row.scan.fault:
             raise BadRow(row.scan.fault)
         page_details: list[dict[str, Any]] = []
@@ -55,7 +68,7 @@ class RestoreFilesTask:
         def restored(page: Page, observed: np.ndarray | None) -> PageWithProvenance:
             # Each page gets its own random stream. The first uses the file's id, as a file of one page does.
             name = f"{row.id}#{len(page_details)}" if page_details else row.id
-            restored_image = self.restorer(name, page.pixels, observed, context)
+            restored_image = context.compute(lambda: self.restorer(name, page.pixels, observed, context))
             page_details.append(
                 restored_image.details | {"residual": restored_image.residual, "pixels": page.pixels[0].size}
             )
@@ -67,7 +80,7 @@ class RestoreFilesTask:
                 page_details[-1] |= {"samples": self.restorer.samples, "spread": {"max": largest}}
             return PageWithProvenance(page.showing(restored_image.pixels), self._record(restored_image.details))
 
-        kind, file = encode_pages((restored(*pair) for pair in with_masks(content, mask)), self.format)
+        kind, file = encode_pages(starmap(restored, pages), self.format)
         stem = f"{IMAGES}/{restored_stem(row.id)}"
         path = self._write(stem, kind, file)
         if spreads:

@@ -2,27 +2,29 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from pipeline.data.images.page import MAX_PIXELS, check_size
 from pipeline.errors import BadRow
 from pipeline.inference.engine.worker import WorkerContext
 from pipeline.inference.tasks.problems import check_unknown
 from pipeline.inference.tasks.records import NOT_FINITE
-from pipeline.inverse.diagnostics import fit_flags
 from pipeline.inverse.estimators import estimate
 from pipeline.inverse.estimators.base import Damage
 from pipeline.inverse.noise import Gaussian, Noise
 from pipeline.inverse.operators import Chain, Identity, Mask, Operator
 from pipeline.inverse.problem import Problem
-from pipeline.inverse.solve import solve
+from pipeline.inverse.solve import SolveJob, solve_into
 from pipeline.inverse.solvers import Auto, Solver
+from pipeline.inverse.windows import can_be_cut, windows
 
-MAX_SOLVED_PIXELS = 2**26
-"""The largest result, in pixels, for any damage other than noise and masks."""
+MAX_WHOLE_PIXELS = 2**26
+"""The largest result, in pixels, that is solved in one piece."""
 
 
 class RestoredImage(NamedTuple):
@@ -47,55 +49,82 @@ class ImageRestorer:
     def __call__(
         self, name: str, pixels: np.ndarray, observed: np.ndarray | None, context: WorkerContext
     ) -> RestoredImage:
+        """The result has the depth of `pixels`, which stay on the host. Only windows go to the device as floats."""
         y = torch.from_numpy(pixels)
-        damage, confidences = estimate(y, self._stated(observed))
+        damage, confidences = estimate(y, self._stated(observed, context.device))
         operator, noise = _whole_operator(damage), damage.noise or Gaussian(sigma=0)
-        batched = {column: values[None].to(context.device) for column, values in damage.tensors.items()}
-        x_shape = operator.unknown_shape(tuple(y.shape))
-        problem = Problem(y[None].to(context.device), operator, noise.times(self.strength), batched, x_shape)
-        if not self._takes_any_size(problem):
-            _check_shape(problem)
-        solution = solve(
-            context.prior,
-            problem,
-            self.solver,
-            seed=self.seed,
-            ids=[name],
-            samples=self.samples,
-            tile=self.tile,
-            on_progress=context.on_progress,
-        )
-        if not math.isfinite(solution.x.sum()) or (
-            solution.spread is not None and not solution.spread.isfinite().all()
-        ):
-            raise BadRow(NOT_FINITE)
+        batched = {column: values[None] for column, values in damage.tensors.items()}
+        problem = Problem(y[None], operator, noise.times(self.strength), batched, operator.unknown_shape(pixels.shape))
+        self._check(problem, context.device)
+        channels, height, width = problem.x_shape
+        # Laid out as a file's samples are, so that writing it needs no copy.
+        result = torch.zeros(1, height, width, channels, dtype=y.dtype).permute(0, 3, 1, 2)
+        job = SolveJob(context.prior, self.solver, self.seed, [name], self.samples, self.tile)
         # The residual is that of the clamped image, since a fit may rely on values that no file can hold.
-        x = solution.x.clamp(0, 1)
-        residual = float(problem.residual(x))
+        solution, fit = solve_into(result, job, problem, context.device, context.on_progress, clamp=True)
+        residual, spread = float(solution.residual), solution.spread
+        if not math.isfinite(residual) or (spread is not None and not spread.isfinite().all()):
+            raise BadRow(NOT_FINITE)
         details = {
             "solver": solution.details,
             "operator": problem.operator.model_dump(mode="json", exclude_none=True),
             "noise": problem.noise.model_dump(mode="json"),
             **({"estimated_noise": noise.model_dump().get("sigma")} if "noise" in confidences else {}),
             **({"confidence": confidences} if confidences else {}),
-            "flags": fit_flags(problem, x, context.prior.card)[0],
+            "flags": fit.flags(problem.x_shape, context.prior.card)[0],
         }
-        spread = None if solution.spread is None else solution.spread[0].cpu().numpy()
-        return RestoredImage(x[0].cpu().numpy(), residual, details, spread)
+        return RestoredImage(result[0].numpy(), residual, details, None if spread is None else spread[0].cpu().numpy())
 
-    def _takes_any_size(self, problem: Problem) -> bool:
-        """Whether the work goes by tiles and windows, as `auto`'s does for noise and masks."""
-        noise = problem.noise.as_gaussian()
-        by_parts = (
+    def check_size(self, height: int, width: int) -> None:
+        """From a file's header: refuse a picture that would be refused once it was decoded."""
+        check_size(height, width)
+        operator = _whole_operator(self._stated(None, torch.device("cpu")))
+        # Until it is measured, the noise may be none.
+        noise, tensors = (
+            self.noise or Gaussian(sigma=0),
+            {name: torch.tensor(each)[None] for name, each in self.given.items()},
+        )
+        # Whether there are one or three channels is not known yet. An operator that takes neither is met later.
+        for channels in (1, 3):
+            with suppress(BadRow):
+                y, shape = (
+                    torch.empty(()).expand(1, channels, height, width),
+                    operator.unknown_shape((channels, height, width)),
+                )
+                break
+        else:
+            return
+        self._check_limits(Problem(y, operator, noise.times(self.strength), tensors, shape))
+
+    def _check(self, problem: Problem, device: torch.device) -> None:
+        self._check_limits(problem)
+        if not problem.operator.copies_pixels():
+            part = windows(problem, self._by_windows(problem))[0].of(problem, device)
+            made, has = (list(each.shape[1:]) for each in (part.predict(part.blank()), part.y))
+            if made != has:
+                raise BadRow(f"the image is {has}, but {problem.operator.kind} makes {made}. Choose another operator.")
+
+    def _by_windows(self, problem: Problem) -> bool:
+        return self.solver.is_local() and self.samples == 1 and can_be_cut(problem)
+
+    def _check_limits(self, problem: Problem) -> None:
+        noise, pixels = problem.noise.as_gaussian(), math.prod(problem.x_shape[1:])
+        # Denoising goes by tiles even without windows, and a picture without damage is only copied.
+        plain = (
             noise and problem.operator.copies_pixels() and (self.samples == 1 or not (noise.sigma or problem.tensors))
         )
-        return bool(by_parts and isinstance(self.solver, Auto))
+        if not (self._by_windows(problem) or (plain and isinstance(self.solver, Auto))):
+            check_unknown(problem.x_shape, MAX_WHOLE_PIXELS)
+        if pixels > MAX_PIXELS:
+            raise BadRow(
+                f"its result would have {pixels:,} pixels, past the limit of {MAX_PIXELS:,}. Cut it into parts"
+            )
 
-    def _stated(self, observed: np.ndarray | None) -> Damage:
+    def _stated(self, observed: np.ndarray | None, device: torch.device) -> Damage:
         """The job's operator, noise and kernel, with this file's mask."""
         tensors = {name: torch.tensor(values) for name, values in self.given.items()}
-        mask = {} if observed is None else {"mask": torch.from_numpy(observed).float()}
-        return Damage(self.operator, tensors | mask, self.noise)
+        mask = {} if observed is None else {"mask": torch.from_numpy(observed)}
+        return Damage(self.operator, tensors | mask, self.noise, device)
 
 
 def _whole_operator(damage: Damage) -> Operator:
@@ -109,10 +138,3 @@ def _whole_operator(damage: Damage) -> Operator:
     operator = Chain(operators=tuple(steps)) if len(steps) > 1 else steps[0] if steps else Identity()
     operator.check(damage.tensors)
     return operator
-
-
-def _check_shape(problem: Problem) -> None:
-    check_unknown(problem.x_shape, MAX_SOLVED_PIXELS)
-    made, has = (list(each.shape[1:]) for each in (problem.predict(problem.blank()), problem.y))
-    if made != has:
-        raise BadRow(f"the image is {has}, but {problem.operator.kind} makes {made}. Choose another operator.")

@@ -11,19 +11,19 @@ from pipeline.data.images.transforms import resized, with_channels
 from pipeline.data.results.std_map import pack_spread
 from pipeline.errors import BadRow
 from pipeline.evaluation.metrics import psnr, ssim
-from pipeline.inference.engine.worker import Record, WorkerContext
+from pipeline.inference.engine.worker import OverlappingTask, Record, WorkerContext
 from pipeline.inference.tasks.problems import build_problem, collate
 from pipeline.inference.tasks.records import NOT_FINITE, ResultRows
-from pipeline.inverse.diagnostics import fit_flags
+from pipeline.inverse.diagnostics import Fit
 from pipeline.inverse.noise import Noise
 from pipeline.inverse.operators import Operator
 from pipeline.inverse.problem import Problem
-from pipeline.inverse.solve import solve
+from pipeline.inverse.solve import Solution, solve
 from pipeline.inverse.solvers import Solver
 
 
 @dataclass(frozen=True)
-class RestoreRowsTask:
+class RestoreRowsTask(OverlappingTask):
     solver: Solver
     operator: Operator | None
     noise: Noise | None
@@ -43,29 +43,17 @@ class RestoreRowsTask:
                 failures.append(self.failed(row, str(error)))
         if not valid_rows:
             return failures
-        batch = collate([problem for _, problem, _ in valid_rows], context.device)
-        ids = [row.id for row, _, _ in valid_rows]
-        solution = solve(
-            context.prior,
-            batch,
-            self.solver,
-            seed=self.seed,
-            ids=ids,
-            samples=self.samples,
-            tile=self.tile,
-            on_progress=context.on_progress,
-        )
+        problems, ids = [problem for _, problem, _ in valid_rows], [row.id for row, _, _ in valid_rows]
+        solution, flags = context.compute(lambda: self._solve(problems, ids, context))
         details = {
-            "operator": batch.operator.model_dump(mode="json", exclude_none=True),
-            "noise": batch.noise.model_dump(mode="json"),
+            "operator": problems[0].operator.model_dump(mode="json", exclude_none=True),
+            "noise": problems[0].noise.model_dump(mode="json"),
             "seed": self.seed,
         }
-        saved = solution.x if self.results.format == "tensor" else solution.x.clamp(0, 1)
-        flags = dict(zip(ids, fit_flags(batch, saved, context.prior.card), strict=True))
         results = []
-        spreads = [None] * len(valid_rows) if solution.spread is None else list(solution.spread.cpu().numpy())
+        spreads = [None] * len(valid_rows) if solution.spread is None else list(solution.spread.numpy())
         for (row, problem, truth), x, residual, spread in zip(
-            valid_rows, solution.x.cpu().numpy(), solution.residual.tolist(), spreads, strict=True
+            valid_rows, solution.x.numpy(), solution.residual.tolist(), spreads, strict=True
         ):
             before = None if truth is None else as_image(problem)
             known = {} if before is None or truth is None else {"measurement_psnr": psnr(before, truth)}
@@ -80,6 +68,26 @@ class RestoreRowsTask:
             else:
                 results.append(cells if truth is None else cells | {"psnr": psnr(x, truth), "ssim": ssim(x, truth)})
         return results + failures
+
+    def _solve(
+        self, problems: list[Problem], ids: list[str | int], context: WorkerContext
+    ) -> tuple[Solution, dict[str | int, list[str]]]:
+        """The solution, back on the host, and each row's flags."""
+        batch = collate(problems, context.device)
+        solution = solve(
+            context.prior,
+            batch,
+            self.solver,
+            seed=self.seed,
+            ids=ids,
+            samples=self.samples,
+            tile=self.tile,
+            on_progress=context.on_progress,
+        )
+        saved = solution.x if self.results.format == "tensor" else solution.x.clamp(0, 1)
+        flags = dict(zip(ids, Fit.of(batch, saved).flags(batch.x_shape, context.prior.card), strict=True))
+        spread = None if solution.spread is None else solution.spread.cpu()
+        return Solution(solution.x.cpu(), solution.residual.cpu(), solution.details, spread), flags
 
     def failed(self, row: Measurement, cause: str) -> Record:
         return self.results.failed(row, f'{row.file}, id "{row.id}": {cause}') | row.carried

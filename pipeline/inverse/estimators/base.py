@@ -4,10 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from pipeline.inverse.noise import Noise
 from pipeline.inverse.operators.base import Operator, Tensors
+
+_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,8 @@ class Damage:
     tensors: Tensors
     """The operator's own, such as `mask` and `kernel`, for one row and on the CPU."""
     noise: Noise | None
+    device: torch.device = _CPU
+    """Where estimators compute."""
 
 
 class Estimate(NamedTuple):
@@ -28,4 +33,5 @@ class Estimate(NamedTuple):
 
 
 Estimator = Callable[[Tensor, Damage], Estimate | None]
-"""An estimator takes a CPU image (C, H, W) on [0, 1]. It returns None where its kind of damage is already stated."""
+"""An estimator takes a CPU image (C, H, W) in its own depth, which may be far too large to hold as floats. It moves the
+parts that it needs to the device, through `to_floats`. It returns None where its kind of damage is already stated."""

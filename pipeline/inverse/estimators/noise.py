@@ -15,8 +15,11 @@ from torch import Tensor
 from pipeline.inverse.estimators.base import Damage, Estimate
 from pipeline.inverse.noise import BANDS, Gaussian, Grain
 from pipeline.inverse.spectrum import dct
+from pipeline.inverse.windows import to_floats
 
 _SIDE = 8
+_MOST_SIDE = 2048
+"""Where few blocks are whole, a central part of at most this side is measured."""
 _FLATTEST, _FEWEST, _MOST = 0.03, 24, 40_000
 """The fraction of the blocks that is measured, the fewest to measure, and the most to choose from."""
 _OFFSETS = ((3, 5), (7, 1), (5, 3), (1, 7))
@@ -66,23 +69,33 @@ def find_noise(y: Tensor, damage: Damage) -> Estimate | None:
     """The estimator of noise. Masked pixels do not count."""
     if damage.noise is not None:
         return None
-    noise, confidence = estimate_noise(y, damage.tensors["mask"].bool() if "mask" in damage.tensors else None)
+    noise, confidence = estimate_noise(y, damage.tensors.get("mask"), damage.device)
     noise = noise if noise.sigma >= _NEGLIGIBLE else Gaussian(sigma=0)
     return Estimate(replace(damage, noise=noise), round(confidence, 3))
 
 
-def estimate_noise(y: Tensor, observed: Tensor | None = None) -> tuple[Gaussian | Grain, float]:
+def estimate_noise(
+    y: Tensor, observed: Tensor | None = None, device: torch.device | None = None
+) -> tuple[Gaussian | Grain, float]:
     """The noise of one picture (C, H, W), and the confidence in it. `observed` (H, W) is true where a pixel counts.
 
     The confidence is 0 where nothing could be measured. The level is already scaled by the confidence.
     """
-    observed = torch.ones(1, 1, dtype=torch.bool).expand(y.shape[1:]) if observed is None else observed
-    parts = [_blocks(y[:, rows, columns], observed[rows, columns]) for rows, columns in _regions(*y.shape[1:])]
+
+    def cut(rows: slice, columns: slice) -> tuple[Tensor, Tensor]:
+        part = to_floats(y[:, rows, columns].to(device))
+        return part, torch.ones_like(part[0], dtype=torch.bool) if observed is None else observed[rows, columns].to(
+            device
+        ).bool()
+
+    parts = [_blocks(*cut(*region)) for region in _regions(*y.shape[1:])]
     if not parts:
         return Gaussian(sigma=0), 0.0
     every = _Blocks(*map(torch.cat, zip(*parts, strict=True)))
     if every.whole.float().mean() < 0.1:
-        sigma = _from_pairs(y, observed)
+        sigma = _from_pairs(
+            *cut(*(slice(max(0, side - _MOST_SIDE) // 2, (side + _MOST_SIDE) // 2) for side in y.shape[1:]))
+        )
         return Gaussian(sigma=sigma), float(sigma > 0)
     blocks = every.where(every.whole & ~every.flat_colour & every.power.isfinite().flatten(1).all(dim=1))
     # Drawings and documents are mostly flat colour, and what is left of them is edges.
@@ -143,31 +156,32 @@ def _variance_left(clipped: Tensor) -> Tensor:
 
 def _measure(blocks: _Blocks) -> tuple[Gaussian | Grain, float]:
     """The floor of these blocks' power, and how far it looks like noise and not like texture, from 0 to 1."""
-    count, measured = max(_FEWEST, round(_FLATTEST * len(blocks.power))), torch.zeros(blocks.power.shape[1:])
+    count, measured = max(_FEWEST, round(_FLATTEST * len(blocks.power))), torch.zeros_like(blocks.power[0])
+    bands, one_half = _BAND.to(measured.device), _HALF.to(measured.device)
 
     def flattest(half: Tensor) -> Tensor:
         rank = blocks.power[:, :, half].mean(dim=(1, 2)) + blocks.around
         return rank.topk(count, largest=False).indices
 
-    for half in (_HALF, ~_HALF):
+    for half in (one_half, ~one_half):
         found = blocks.power[flattest(~half)][:, :, half]
         # Drop outliers: a block with an edge can look flat in the half of the coefficients that ranked it.
         energy = found.mean(dim=(1, 2))
         measured[:, half] = found[energy <= 3 * energy.median()].mean(dim=0)
-    power = torch.stack([measured[:, band == _BAND].mean(dim=1) for band in range(BANDS)], dim=1).clamp_min(1e-14)
-    flat = blocks.where(flattest(_BAND >= 0))
+    power = torch.stack([measured[:, band == bands].mean(dim=1) for band in range(BANDS)], dim=1).clamp_min(1e-14)
+    flat = blocks.where(flattest(bands >= 0))
     # A few blocks that escaped clipping by chance say nothing.
     skewness = flat.skewness.nan_to_num(0).median().abs()
     symmetry = ((_LOPSIDED - skewness) / (_LOPSIDED - _SYMMETRIC)).clamp(0, 1).item()
     if max(power[:, 2:4].mean().item(), power[0, 5:].mean().item()) <= _WHITE * power[:, 5:].mean():
         return Gaussian(sigma=power[:, 4:].mean().sqrt().item()), symmetry
-    middle = (_BAND >= 1) & (_BAND <= 3)
-    energy = (flat.power[:, 0, middle] / power[0, _BAND[middle]]).mean(dim=1)
+    middle = (bands >= 1) & (bands <= 3)
+    energy = (flat.power[:, 0, middle] / power[0, bands[middle]]).mean(dim=1)
     confidence = ((_UNEVEN - energy.std() / energy.mean()) / (_UNEVEN - _EVEN)).clamp(0, 1).item()
     coloured = len(power) > 1 and power[1:, 1].mean() > _COLOURED * power[0, 1]
     # The picture's own shading is in the lowest band. Grain's power levels off there, as a Gaussian blur's does.
     power[:, 0] = power[:, 0].minimum(power[:, 1] * (power[:, 1] / power[:, 2]).clamp(1, 2) ** 0.6)
-    mean = power[:, _BAND.clamp_min(0)].mean()
+    mean = power[:, bands.clamp_min(0)].mean()
     confidence *= mean.item() <= _MOST_GREY_GRAIN**2
     shape = tuple(tuple(float(f"{each:.3g}") for each in component) for component in (power / mean).tolist())
     return Grain(sigma=_BUSY * mean.sqrt().item(), spectrum=shape), symmetry * (1.0 if coloured else confidence)

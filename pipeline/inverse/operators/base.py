@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from numpy.random import Generator
 
 MAX_PADDED_VALUES = 2**27
+_DECLARATIONS = frozenset(
+    {"pixelwise", "mixes_channels", "copies_pixels", "is_modulus", "transfer", "frequency_response", "reach"}
+)
 
 Shape = tuple[int, ...]
 Tensors = Mapping[str, Tensor]
@@ -43,7 +46,7 @@ class Operator(Extensible):
         """A subclass that measures something else does not inherit what its parent declared of itself."""
         super().__init_subclass__(**options)
         if vars(cls).keys() & {"__call__", "observed"}:
-            for name in {"pixelwise", "mixes_channels", "copies_pixels", "is_modulus", "transfer"} - vars(cls).keys():
+            for name in _DECLARATIONS - vars(cls).keys():
                 setattr(cls, name, getattr(Operator, name))
 
     @abstractmethod
@@ -73,6 +76,22 @@ class Operator(Extensible):
         """A's squared frequency response in the DCT of images `like`, as (B or 1, 1, H, W), or None if unknown.
 
         Masking and subsampling are left out. It only preconditions linear solves, so it may be approximate.
+        """
+        return None
+
+    def frequency_response(self, tensors: Tensors, down: Tensor, across: Tensor) -> Tensor | None:
+        """(B or 1, 1, len(down), len(across)), complex, at these cycles per pixel of x. None if A is no convolution.
+
+        A may keep only every n-th pixel of the convolution, from the first. It must mirror the image at its edges,
+        at least roughly, and have a `reach`.
+        """
+        return None
+
+    def reach(self, tensors: Tensors) -> int | None:
+        """How many pixels of x, each way, a measured value depends on. None means that there is no such bound.
+
+        With a number, A is applied to windows of a large image, which start at multiples of 16 in y. The column `mask`
+        is cut to the window, and other tensors are not.
         """
         return None
 

@@ -66,6 +66,14 @@ class Blur(Operator):
     def linear(self) -> bool:
         return True
 
+    def reach(self, tensors: Tensors) -> int | None:
+        if self.boundary == "circular":
+            return None
+        return max(plane(tensors, "kernel").shape[2:]) // 2 if self.sigma is None else _radius(self.sigma, self.size)
+
+    def frequency_response(self, tensors: Tensors, down: Tensor, across: Tensor) -> Tensor | None:
+        return None if self.boundary == "circular" else kernel_response(self._kernel(tensors, down), down, across)
+
     def transfer(self, tensors: Tensors, like: Tensor) -> Tensor:
         """(B or 1, 1, H, W): it is exact away from the edges."""
         kernel, (height, width) = self._kernel(tensors, like), like.shape[2:]
@@ -81,9 +89,25 @@ class Blur(Operator):
         return reduce(Tensor.add_, parts)
 
 
+def kernel_response(kernel: Tensor, down: Tensor, across: Tensor) -> Tensor:
+    """The Fourier transform of kernels (…, rows, columns) that are centred at index size // 2."""
+
+    def waves(frequencies: Tensor, taps: int) -> Tensor:
+        offsets = torch.arange(taps, dtype=frequencies.dtype, device=frequencies.device) - taps // 2
+        angles = frequencies.outer(offsets) * (-2 * torch.pi)
+        return torch.complex(angles.cos(), angles.sin())
+
+    rows, columns = waves(down, kernel.shape[-2]), waves(across, kernel.shape[-1])
+    return rows @ kernel.to(rows.dtype) @ columns.T
+
+
+def _radius(sigma: float, size: int | None) -> int:
+    """The default is that of scipy.ndimage.gaussian_filter."""
+    return int(4 * sigma + 0.5) if size is None else size // 2
+
+
 def _gaussian(sigma: float, size: int | None, like: Tensor) -> Tensor:
-    # The default radius is that of scipy.ndimage.gaussian_filter.
-    radius = int(4 * sigma + 0.5) if size is None else size // 2
+    radius = _radius(sigma, size)
     offsets = torch.arange(-radius, radius + 1, dtype=like.dtype, device=like.device)
     profile = (offsets.square() / (-2 * sigma**2)).softmax(0)
     return profile.outer(profile)[None, None]
@@ -97,7 +121,7 @@ def _convolve(x: Tensor, kernel: Tensor, boundary: Boundary) -> Tensor:
     if rows * columns <= 81 and x.is_cpu and x.dtype == torch.float32:
         weights = kernel.flip(2, 3).expand(*x.shape[:2], -1, -1).reshape(-1, 1, rows, columns)
         return functional.conv2d(padded.flatten(0, 1), weights, groups=len(weights)).reshape(x.shape)
-    size = [_fast_length(side) for side in padded.shape[2:]]
+    size = [fast_length(side) for side in padded.shape[2:]]
     product = torch.fft.rfft2(padded, size) * torch.fft.rfft2(kernel, size)
     # What the transform wraps round lands before these indices.
     return torch.fft.irfft2(product, size)[..., rows - 1 : rows - 1 + height, columns - 1 : columns - 1 + width]
@@ -116,6 +140,6 @@ def _extend(x: Tensor, rows: int, columns: int, boundary: Boundary) -> Tensor:
     return x
 
 
-def _fast_length(least: int) -> int:
+def fast_length(least: int) -> int:
     """A length from `least` on that is a small odd number times a power of two."""
     return min(odd << ((least - 1) // odd).bit_length() for odd in (1, 3, 5, 9, 15))

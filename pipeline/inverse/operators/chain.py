@@ -1,6 +1,8 @@
 """Several operators, one after another."""
 
 from collections.abc import Mapping
+from itertools import accumulate
+from operator import mul
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import torch
@@ -109,6 +111,27 @@ class Chain(Operator):
             x = operator(x, tensors)
             holes |= operator.observed(x, tensors) is not None
         return total
+
+    def reach(self, tensors: Tensors) -> int | None:
+        reaches = [operator.reach(tensors) for operator in self.operators]
+        if None in reaches:
+            return None
+        return sum((reach or 0) * spacing for reach, spacing in zip(reaches, self._spacings(), strict=True))
+
+    def frequency_response(self, tensors: Tensors, down: Tensor, across: Tensor) -> Tensor | None:
+        if self.reach(tensors) is None:
+            return None
+        total = down.new_ones(())
+        for operator, spacing in zip(self.operators, self._spacings(), strict=True):
+            if (own := operator.frequency_response(tensors, spacing * down, spacing * across)) is None:
+                return None
+            total = total * own
+        return total
+
+    def _spacings(self) -> list[int]:
+        """How many pixels of x lie between two pixels of each member's input."""
+        factors = (operator.unknown_shape((1, 1, 1))[1] for operator in self.operators[:-1])
+        return list(accumulate(factors, mul, initial=1))
 
     def runs(self) -> int:
         return max(operator.runs() for operator in self.operators)

@@ -42,6 +42,9 @@ class Greyscale(_OneOfThree):
     def __call__(self, x: Tensor, tensors: Tensors) -> Tensor:
         return luma(self._rgb(x))
 
+    def reach(self, tensors: Tensors) -> int:
+        return 0
+
 
 Operator.kinds["grayscale"] = Greyscale
 
@@ -62,3 +65,6 @@ class Bayer(_OneOfThree):
         # Green is one step from red, and blue is one step each way.
         channel = (rows[:, None] + top) % 2 + (columns + left) % 2
         return self._rgb(x).gather(1, channel.expand(len(x), 1, -1, -1))
+
+    def reach(self, tensors: Tensors) -> int:
+        return 0

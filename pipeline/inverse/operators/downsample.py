@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from pipeline.inverse.operators.base import Operator, Shape, Tensors, image_shape
+from pipeline.inverse.operators.blur import kernel_response
 
 _PIXELS_A_MATRIX = 512
 
@@ -41,6 +42,17 @@ class Downsample(Operator):
     def transfer(self, tensors: Tensors, like: Tensor) -> Tensor:
         return like.new_ones(1, 1, 1, 1)
 
+    def reach(self, tensors: Tensors) -> int:
+        return math.ceil(2.5 * self.factor) if self.filter == "bicubic" else self.factor
+
+    def frequency_response(self, tensors: Tensors, down: Tensor, across: Tensor) -> Tensor:
+        # A measured pixel lies at the centre of its block, and is counted at the block's first pixel.
+        reach = self.reach(tensors)
+        offsets = torch.arange(reach, -reach - 1, -1, dtype=down.dtype, device=down.device)
+        distance = (offsets - (self.factor - 1) / 2).abs() / self.factor
+        taps = _cubic(distance) if self.filter == "bicubic" else (distance < 0.5).to(down)
+        return kernel_response(taps.outer(taps) / taps.sum() ** 2, down, across)[None, None]
+
     def unknown_shape(self, y_shape: Shape) -> Shape:
         channels, height, width = image_shape(y_shape)
         return channels, height * self.factor, width * self.factor
@@ -48,6 +60,12 @@ class Downsample(Operator):
 
 def _bicubic(x: Tensor, height: int, width: int) -> Tensor:
     return functional.interpolate(x, (height, width), mode="bicubic", antialias=True)
+
+
+def _cubic(distance: Tensor) -> Tensor:
+    """Keys' cubic convolution kernel, with a = -1/2."""
+    t = distance.clamp_max(2)
+    return torch.where(t < 1, (1.5 * t - 2.5) * t**2 + 1, ((2.5 - 0.5 * t) * t - 4) * t + 2)
 
 
 def _shrunk_rows(x: Tensor, width: int) -> Tensor:
@@ -67,8 +85,6 @@ def _filter_blocks(before: int, after: int, dtype: torch.dtype, device: torch.de
         last = min(after, first + _PIXELS_A_MATRIX)
         start, stop = max(0, math.floor((first - 2) * scale)), min(before, math.ceil((last + 2) * scale))
         inputs, outputs = (torch.arange(*span, dtype=torch.float64) + 0.5 for span in ((start, stop), (first, last)))
-        t = (inputs[:, None] / scale - outputs).abs().clamp_max(2)
-        # Keys' cubic convolution kernel, with a = -1/2.
-        weights = torch.where(t < 1, (1.5 * t - 2.5) * t**2 + 1, ((2.5 - 0.5 * t) * t - 4) * t + 2)
+        weights = _cubic((inputs[:, None] / scale - outputs).abs())
         blocks.append((slice(start, stop), (weights / weights.sum(dim=0)).to(device, dtype)))
     return blocks

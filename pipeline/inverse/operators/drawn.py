@@ -44,6 +44,12 @@ class _Drawn(Operator):
     def copies_pixels(self) -> bool:
         return self.stored().copies_pixels()
 
+    def reach(self, tensors: Tensors) -> int | None:
+        return self.stored().reach(tensors)
+
+    def frequency_response(self, tensors: Tensors, down: Tensor, across: Tensor) -> Tensor | None:
+        return self.stored().frequency_response(tensors, down, across)
+
     def transfer(self, tensors: Tensors, like: Tensor) -> Tensor | None:
         return self.stored().transfer(tensors, like)
 

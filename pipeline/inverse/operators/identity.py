@@ -21,6 +21,9 @@ class Identity(Operator):
     def linear(self) -> bool:
         return True
 
+    def reach(self, tensors: Tensors) -> int:
+        return 0
+
     def copies_pixels(self) -> bool:
         return True
 

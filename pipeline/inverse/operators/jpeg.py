@@ -59,6 +59,10 @@ class Jpeg(Operator):
             decoded.append(np.atleast_3d(np.array(Image.open(file))))
         return torch.from_numpy(np.stack(decoded)).movedim(-1, 1).to(x).contiguous() / 255
 
+    def reach(self, tensors: Tensors) -> int:
+        """A block of subsampled colour."""
+        return 16
+
     def linear(self) -> bool:
         return False
 

@@ -2,6 +2,7 @@
 
 from typing import ClassVar, Literal
 
+import torch
 from torch import Tensor
 
 from pipeline.errors import BadRow
@@ -31,13 +32,16 @@ class Mask(Operator):
 
     def check(self, tensors: Tensors) -> None:
         mask = tensors["mask"]
-        if ((mask != 0) & (mask != 1)).any():
+        if mask.dtype != torch.bool and ((mask != 0) & (mask != 1)).any():
             raise BadRow("mask holds values other than true and false, or 1 and 0. Store booleans; true is observed.")
         if not mask.any():
             raise BadRow("mask is false everywhere, so nothing is measured. True marks the pixels that are observed.")
 
     def linear(self) -> bool:
         return True
+
+    def reach(self, tensors: Tensors) -> int:
+        return 0
 
     def copies_pixels(self) -> bool:
         return True

@@ -20,5 +20,8 @@ class Saturation(Operator):
     def __call__(self, x: Tensor, tensors: Tensors) -> Tensor:
         return (self.gain * x).clamp_max(1)
 
+    def reach(self, tensors: Tensors) -> int:
+        return 0
+
     def linear(self) -> bool:
         return False

@@ -51,6 +51,10 @@ class Solver(Settings):
         """One of several runs whose spread matters. It is `restore`, unless that aims at a low error instead."""
         return self.restore(denoiser, sde, problem, noise, on_progress, spectrum)
 
+    def is_local(self) -> bool:
+        """Whether solving windows of an image gives nearly what solving the whole would."""
+        return False
+
     def plans(self, problem: Problem, prior: PriorFacts, draws: bool = False) -> list[Plan]:
         """A plan for each row. Rows with equal plans are solved together. By default it is the whole solver."""
         return [Plan((_WholeSolver(self, draws),), self.settings_used())] * len(problem.y)

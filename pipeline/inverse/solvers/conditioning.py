@@ -13,7 +13,7 @@ from pipeline.inverse.spectrum import dct, idct
 _CONDITION_LIMIT = 1000.0
 """The noise is raised until the linear system's condition number is about this, which bounds the work."""
 _ITERATIONS = 100
-"""The most iterations of conjugate gradients. A GPU runs all of them, since asking whether to stop would wait."""
+"""The most iterations of conjugate gradients."""
 _TOLERANCE = 1e-3
 """The root mean square residual at which a row is done."""
 
@@ -32,10 +32,10 @@ def conjugate_gradients(
     size = row_sum(rest * direction)
     enough = tolerance**2 * target[0].numel()
     for _ in range(_ITERATIONS):
-        # Converged rows are frozen. Only a CPU exits early, since the check would synchronise a GPU.
-        done = size < enough
-        if target.is_cpu and not (size >= enough).any():
+        if not _any_left(size, enough):
             break
+        # Converged rows are frozen.
+        done = size < enough
         product = multiply(direction)
         length = torch.where(done, 0, size / row_sum(direction * product))
         u, rest = u.addcmul(length, direction), rest.addcmul(length, product, value=-1)
@@ -43,6 +43,11 @@ def conjugate_gradients(
         before, size = size, row_sum(rest * product)
         direction = product.addcmul(torch.where(done, 0, size / before), direction)
     return torch.where(size.isfinite(), u, torch.nan)
+
+
+def _any_left(size: Tensor, enough: float) -> bool:
+    """This waits for a GPU, which costs less than the launches of one needless iteration."""
+    return bool((size >= enough).any())
 
 
 def bounded_variance(problem: Problem, signal: Tensor, covariance: Tensor) -> Tensor:

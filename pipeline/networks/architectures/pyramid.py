@@ -118,8 +118,8 @@ class Pyramid(Conditioned):
         top = self._unet(scales, self._maps(profile), self._embedding(noise, lost, white, label))
         fade, kept = 1 / (1 + (finest.std / FADING) ** 2), kept_share(finest.sizes, self.gate(top).to(noisy))
         share = torch.where(self.is_mean, self._noise_share(finest.std), 1 - fade * kept)
+        error = (fade * self.added(top).to(noisy)).addcmul(share, finest.coefficients)
         with torch.autocast(noisy.device.type, enabled=False):
-            error = (fade * self.added(top.to(self.added.weight)).to(noisy)).addcmul(share, finest.coefficients)
             error = F.conv_transpose2d(error * finest.std, self.synthesis, stride=2)
         skip, out = c_skip_c_out(self.data_spec.prediction, per_row(sigma), self.data_spec.data_std)
         return (1 - skip) / out * noisy - error[:, :, 2 : 2 + height, 2 : 2 + width] / out
@@ -141,7 +141,8 @@ class Pyramid(Conditioned):
         scales = []
         for depth in range(len(self.stems)):
             if depth:
-                planes, level, holes = (_with_edge(each) for each in (planes, level, holes))
+                level, holes = (each if each is None else _with_edge(each) for each in (level, holes))
+                planes = _with_edge(planes)
             level, holes = (each if each is None else F.avg_pool2d(each, _SIDE, 2) for each in (level, holes))
             variance = noise[:, depth, :, None, None] * (1 if level is None else level) + lost[:, depth, :, None, None]
             std = (variance if holes is None else variance + holes * (HOLE_STD**2 / 4**depth)).sqrt()
@@ -199,8 +200,8 @@ class Pyramid(Conditioned):
         return x
 
 
-def _with_edge(planes: Tensor | None) -> Tensor | None:
-    return planes if planes is None else F.pad(planes, (1, 1, 1, 1), "replicate")
+def _with_edge(planes: Tensor) -> Tensor:
+    return F.pad(planes, (1, 1, 1, 1), "replicate")
 
 
 def _spread(coarse: Tensor, fine: Tensor) -> Tensor:

@@ -103,7 +103,12 @@ def _produce(
             # Each row is a whole batch of ours. With GPUs, Ray Data insists on a number.
             batch_size=1,
             batch_format="pyarrow",
-            compute=ActorPoolStrategy(size=plan.workers, max_tasks_in_flight_per_actor=2),
+            compute=ActorPoolStrategy(
+                size=plan.workers,
+                max_tasks_in_flight_per_actor=plan.batches_at_once + 1,
+                max_concurrent_calls_per_actor=plan.batches_at_once,
+                enable_true_multi_threading=plan.batches_at_once > 1,
+            ),
             num_cpus=plan.cpus,
             num_gpus=int(plan.gpu),
         )

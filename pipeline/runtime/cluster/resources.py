@@ -39,6 +39,11 @@ class Plan:
         return self.threads * WORKER_SHARE
 
     @property
+    def batches_at_once(self) -> int:
+        """While a GPU computes one batch, others are loaded and stored. A CPU has no cores to spare for that."""
+        return 3 if self.gpu else 1
+
+    @property
     def cores(self) -> int:
         return self.workers * self.threads
 

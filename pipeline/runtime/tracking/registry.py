@@ -1,11 +1,12 @@
 """Resolving `model` to a pinned prior. MLflow is slow to import, so only `models:` and `runs:` names import it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from pipeline.data.storage.location import Location
 from pipeline.errors import Refused
 from pipeline.networks.checkpoints.hub import check_file_size
-from pipeline.networks.loading import load_prior
+from pipeline.networks.loading import FIRST_PHOTO, PHOTO, load_prior
 from pipeline.networks.prior import CARD, WEIGHTS, Prior
 from pipeline.runtime.console import without_secrets
 
@@ -48,6 +49,12 @@ def pin(model: str) -> Pinned:
     else:
         uri, prior = resolve(model), load_prior(model)
     return Pinned(prior, uri, prior.digest())
+
+
+def earlier_editions(pinned: Pinned | None) -> Iterator[Pinned]:
+    """The weights that a built-in prior's name stood for in earlier releases, newest first."""
+    if pinned and pinned.uri == PHOTO:
+        yield pin(FIRST_PHOTO)
 
 
 def _from_storage(source: Location) -> Prior:

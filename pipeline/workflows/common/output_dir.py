@@ -42,6 +42,10 @@ class Output:
                 log(f"{model} has moved to {now}. This output keeps {earlier['uri']}, which it was started with.")
             model = earlier["uri"]
         pinned = registry.pin(model)
+        if earlier and earlier["digest"] != pinned.digest:
+            for edition in (each for each in registry.earlier_editions(pinned) if each.digest == earlier["digest"]):
+                log(f"{model} has newer weights. This output keeps {edition.uri}, which it was started with.")
+                pinned = edition
         self._manifest["model"] = {"given": given, "uri": pinned.uri, "digest": pinned.digest}
         return pinned
 

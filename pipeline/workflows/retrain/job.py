@@ -14,7 +14,7 @@ from pipeline.data.storage.lease import leased
 from pipeline.errors import Refused
 from pipeline.evaluation.comparison import Comparison
 from pipeline.runtime.console import count, log
-from pipeline.runtime.tracking import registry, versions
+from pipeline.runtime.tracking import versions
 from pipeline.runtime.tracking.registry import Pinned
 from pipeline.runtime.tracking.versions import Version
 from pipeline.training import holdout
@@ -22,7 +22,15 @@ from pipeline.training.dataset_index import DatasetIndex, index_dataset
 from pipeline.workflows.common.config import PathOrUri, Summary, started
 from pipeline.workflows.retrain.promotion import ATTEMPT, DECISION, Decision, decide, pin_champion
 from pipeline.workflows.train.config import TrainConfig, share_or_place
-from pipeline.workflows.train.session import SETTINGS, TrainingSession, conflicting_keys, find_external, unreadable
+from pipeline.workflows.train.session import (
+    LATER_SETTINGS,
+    SETTINGS,
+    TrainingSession,
+    conflicting_keys,
+    find_external,
+    pin_init,
+    unreadable,
+)
 
 MIN_HELD_OUT = 2
 RUN = "scorepipe.run"
@@ -75,7 +83,7 @@ def retrain(config: RetrainConfig) -> RetrainSummary:
             leased(session.root / ".retrain" / name, f"name {name}", log) as lease,
             session.tracking.reaching() as client,
         ):
-            start = pin_champion(session, name) or (registry.pin(config.init) if config.init else None)
+            start = pin_champion(session, name) or pin_init(config)
             images = session.index_dataset(config, start, by_pixels=True)
             if apart:
                 held_out = index_dataset(apart, False, session.plan.cores, by_pixels=True)
@@ -122,9 +130,14 @@ def _challenge(
     # Its priors are in MLflow, and a folder for every night would fill the storage.
     if last and re.fullmatch(r"\w[\w.-]*", last.tags.get(RUN, "")) and (session.root / last.tags[RUN]).exists():
         (session.root / last.tags[RUN]).remove()
-    # The key includes the attempt before, so that reverted data starts a new run and resumes no old one.
-    key = json.dumps([attempt, images.digest, start and start.digest, last and last.number])
-    run = f"{config.run or config.name}-{hashlib.sha256(key.encode()).hexdigest()[:10]}"
+
+    def run_of(start: Pinned | None) -> str:
+        # The key includes the attempt before, so that reverted data starts a new run and resumes no old one.
+        key = json.dumps([attempt, images.digest, start and start.digest, last and last.number])
+        return f"{config.run or config.name}-{hashlib.sha256(key.encode()).hexdigest()[:10]}"
+
+    start = session.as_begun(start, run_of)
+    run = run_of(start)
     tags = {ATTEMPT: attempt, RUN: run}
     config = config.model_copy(update={"run": run})
     model = session.train(config, images, held_out, start, time.monotonic(), "retrain", tags).model
@@ -147,7 +160,7 @@ def _check_split(config: RetrainConfig, training: DatasetIndex, compared: Datase
 
 def _fingerprint(config: RetrainConfig, training: DatasetIndex, held_out: DatasetIndex) -> str:
     """Of the settings as they were given, and of the images in any order. The champion is no part of it."""
-    settings = config.model_dump(mode="json", include={*SETTINGS, "steps"}, exclude_defaults=True)
+    settings = config.model_dump(mode="json", include={*SETTINGS, *LATER_SETTINGS, "steps"}, exclude_defaults=True)
     digest = hashlib.sha256(json.dumps([config.sde.kind, settings], sort_keys=True).encode())
     for part in (training, held_out):
         order = np.lexsort((part.label, part.content))

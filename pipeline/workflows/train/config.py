@@ -40,7 +40,7 @@ class Network(Settings):
         "small",
         description="tiny has 0.3M parameters, small 4M, base 23M, large 44M, and huge, for 256 pixels, 102M. "
         "patch has 1.2M, takes images of any size, and is the default with patches=true. "
-        "photo has 4.3M, is like it, and can be told of the damage that `noise` adds. It is the default then.",
+        "photo has 4.6M, is like it, and can be told of the damage that `noise` adds. It is the default then.",
     )
     widths: Widths | None = Field(
         None, description="Channels at each level, finest first, in place of the preset's. Multiples of 8."

@@ -4,19 +4,18 @@ import time
 
 from pipeline.errors import Refused
 from pipeline.runtime.console import log
-from pipeline.runtime.tracking import registry
 from pipeline.training import holdout
 from pipeline.training.dataset_index import index_dataset
 from pipeline.workflows.common.config import started
 from pipeline.workflows.train.config import TrainConfig
-from pipeline.workflows.train.session import TrainingSession, TrainSummary, conflicting_keys, find_external
+from pipeline.workflows.train.session import TrainingSession, TrainSummary, conflicting_keys, find_external, pin_init
 
 
 def train(config: TrainConfig) -> TrainSummary:
     """Fit a prior to images on Ray, and register it in MLflow. A rerun resumes from the last checkpoint."""
     began = time.monotonic()
     with started(config) as cluster:
-        init = registry.pin(config.init) if config.init else None
+        init = pin_init(config)
         if init and (conflicts := conflicting_keys(config, init.prior.card)):
             raise Refused(f"init is {init.uri}, which brings its own {' and '.join(conflicts)}. Leave out the latter.")
         apart = find_external(config.validation, "validation")

@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +21,7 @@ from pipeline.runtime.cluster.connect import Cluster
 from pipeline.runtime.console import count, duration, log
 from pipeline.runtime.places import home, persistent_path
 from pipeline.runtime.tracking import lineage, versions
-from pipeline.runtime.tracking.registry import Pinned
+from pipeline.runtime.tracking.registry import Pinned, earlier_editions, pin
 from pipeline.runtime.tracking.runs import MlflowFault, Tracking
 from pipeline.training.checkpoints import Checkpoints
 from pipeline.training.dataset import TrainDataset
@@ -111,7 +111,17 @@ class TrainingSession:
         assert config.loss is not None
         rate, long = config.rate(bool(init)), config.steps - start >= COMPILED_STEPS
         return TrainLoopConfig(
-            Hyperparameters(card, config.loss, config.steps, config.batch_size, rate, config.seed, config.optimiser, config.dropout, config.ema_half_life),
+            Hyperparameters(
+                card,
+                config.loss,
+                config.steps,
+                config.batch_size,
+                rate,
+                config.seed,
+                config.optimiser,
+                config.dropout,
+                config.ema_half_life,
+            ),
             start,
             ray.put(init.prior.network.state_dict()) if init else None,
             checkpoints,
@@ -137,6 +147,24 @@ class TrainingSession:
             log(f"{told}. Going on with the rest.")
         return images
 
+    def _named(
+        self, config: TrainConfig, images: DatasetIndex, init: Pinned | None
+    ) -> tuple[str, TrainConfig, dict[str, Any]]:
+        """The run's name, its config with nothing left open, and the settings that its weights depend on."""
+        config = _resolved(self._continued(config), images, init)
+        settings = _settings(config) | {"dataset": images.digest} | ({"init": init.digest} if init else {})
+        digest = hashlib.sha256(json.dumps([settings, config.steps], sort_keys=True).encode()).hexdigest()
+        name = config.run or f"{config.name}-{digest[:10]}"
+        return name, config.model_copy(update={"run": name}), settings
+
+    def as_begun(self, init: Pinned | None, run_of: Callable[[Pinned], str]) -> Pinned | None:
+        """`init`, or the earlier edition of a built-in prior from which this run was begun."""
+        for edition in earlier_editions(init):
+            if init and Checkpoints(self.root / run_of(edition)).settings().get("init") == edition.digest:
+                log(f"{init.uri} has newer weights. This run keeps {edition.uri}, which it was started with.")
+                return edition
+        return init
+
     def train(
         self,
         config: TrainConfig,
@@ -148,12 +176,9 @@ class TrainingSession:
         tags: Mapping[str, str] = {},
     ) -> TrainSummary:
         """Start the run, resume it, or find it done. `tags` go on its version, as that is made."""
-        config = _resolved(self._continued(config), images, init)
-        settings = _settings(config) | {"dataset": images.digest}
-        settings |= {"init": init.digest} if init else {}
-        digest = hashlib.sha256(json.dumps([settings, config.steps], sort_keys=True).encode()).hexdigest()
-        name = config.run or f"{config.name}-{digest[:10]}"
-        config, checkpoints = config.model_copy(update={"run": name}), Checkpoints(self.root / name)
+        init = self.as_begun(init, lambda edition: self._named(config, images, edition)[0])
+        name, config, settings = self._named(config, images, init)
+        checkpoints = Checkpoints(self.root / name)
         checkpoints.earlier_run(settings)
 
         with self.cluster.leased("checkpoints", checkpoints.folder, f"run {name}") as lease:
@@ -180,7 +205,12 @@ class TrainingSession:
                     channels = init.prior.card.channels if init else int(images.shapes[:, 0].max())
                     shape = channels, settings["size"], settings["size"]
                     dataset = TrainDataset(
-                        images, shape, config.patches, config.seed, sectioned=checkpoints.is_sectioned(), augmentation=config.augment
+                        images,
+                        shape,
+                        config.patches,
+                        config.seed,
+                        sectioned=checkpoints.is_sectioned(),
+                        augmentation=config.augment,
                     )
                     card = (
                         read_card(checkpoints.read(start, (CARD,))[CARD], CARD)
@@ -253,6 +283,17 @@ def conflicting_keys(config: TrainConfig, card: PriorConfig) -> list[str]:
     return conflicts + (["augment.scale"] if config.augment.scale != (1, 1) and not card.patches else [])
 
 
+def pin_init(config: TrainConfig) -> Pinned | None:
+    """The prior that `init` names. Keys that suit only an earlier edition of a built-in prior choose that edition."""
+    init = pin(config.init) if config.init else None
+    if init and (conflicts := conflicting_keys(config, init.prior.card)):
+        for edition in earlier_editions(init):
+            if not conflicting_keys(config, edition.prior.card):
+                log(f"{init.uri} now has another {' and '.join(conflicts)}, so this run starts from {edition.uri}.")
+                return edition
+    return init
+
+
 def _resolved(config: TrainConfig, images: DatasetIndex, init: Pinned | None) -> TrainConfig:
     if init:
         brought = _brought(init.prior.card)
@@ -284,7 +325,12 @@ def _card(config: TrainConfig, dataset: TrainDataset, init: Pinned | None) -> Pr
         # The network's scaling was learned with the first deviation, so that stays.
         data = data.model_copy(update={"std": card.data.std})
         return card.model_copy(
-            update={"size": dataset.shape[1:], "data": data, "noise": config.noise, "provenance": provenance | {"init": init.label}}
+            update={
+                "size": dataset.shape[1:],
+                "data": data,
+                "noise": config.noise,
+                "provenance": provenance | {"init": init.label},
+            }
         )
     return PriorConfig(
         network=config.network.architecture(),

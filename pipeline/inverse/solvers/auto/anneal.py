@@ -33,7 +33,7 @@ class Anneal(Annealed):
                 spectral_covariance(context.power, sigma),
             )
             if self.nonlinear:
-                x = fista(context.problem, mean, covariance, x, context.noise)
+                x = fista(context.problem, mean, covariance, x, context.coefficient_noise)
             else:
                 x = gaussian_posterior_mean(context.problem, mean, covariance)
             context.on_step(index + 1)

@@ -77,9 +77,17 @@ WHITENED_GRAIN = 0.6
 GRAIN_LEFT = 0.25
 """The fraction of the grain that counts as still there when a denoised picture is deblurred or enlarged."""
 
+# With a prior that can be told the noise's profile.
+
+HOLE_CELL, HOLE_MARGIN = 64, 31
+"""Sparse holes are filled in cells of this side, each seen with this margin. The network takes that without padding."""
+DEBLURRING_STEPS, ENLARGING_STEPS = 0.3, 0.2
+"""The network's passes in a deconvolution, as fractions of `solver.steps`."""
+DECONVOLUTION_SIGMAS = 0.1, 0.05
+EDGE_TOLERANCE = 0.02
+"""The tolerance of the solve that finds y beyond its edges."""
+
 # Large images.
 
-WINDOW = 1024
-"""Holes are filled in windows of this side, which bounds the memory."""
-WINDOW_MARGIN = 48
-"""Each window sees this many pixels around it."""
+LARGE_SIDE = 1024
+"""Past this side, an image with few holes is not sharpened as a whole, which would cost too much."""

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from pipeline.diffusion.denoiser import Denoiser, level, to_model_range, to_unit_range
+from pipeline.diffusion.denoiser import level, to_model_range, to_unit_range
 from pipeline.inverse.channels import GreyAsColour
 from pipeline.inverse.noise import Gaussian
 from pipeline.inverse.plan import Nested, Stage, StageContext
+from pipeline.inverse.solvers.auto.ensemble import flipped_and_shifted
 from pipeline.inverse.spectrum import dct, idct
 
 
@@ -35,9 +35,13 @@ class Denoise(Stage):
         for index in range(self.passes):
             if added_std is not None:
                 # The second of an antithetic pair takes back most of what the first one's noise left.
-                added = added.neg_() if added is not None and index % 2 else idct(context.noise(y).mul_(added_std))
+                added = (
+                    added.neg_()
+                    if added is not None and index % 2
+                    else idct(context.coefficient_noise(y).mul_(added_std))
+                )
             noisy = y if added is None else y + added
-            mean = _flipped_and_shifted(context.denoiser, noisy, max(self.sigma, lowest), index)
+            mean = flipped_and_shifted(context.denoiser, noisy, level(y, max(self.sigma, lowest)), index)
             # Below the prior's lowest sigma, Tweedie's formula takes the score at that one.
             total += noisy.lerp(mean, (self.sigma / lowest) ** 2) if self.sigma < lowest else mean
             del noisy, mean
@@ -93,16 +97,6 @@ class Unclip(Stage):
 
     def __call__(self, context: StageContext, x: Tensor) -> Tensor:
         return unclipped(x, self.noise)
-
-
-def _flipped_and_shifted(denoiser: Denoiser, noisy: Tensor, sigma: float, index: int) -> Tensor:
-    flips, shift = [axis for axis, bit in ((2, 2), (3, 4)) if index & bit], index % min(4, *noisy.shape[2:])
-    noisy = noisy.flip(flips) if flips else noisy
-    noisy = noisy.mT if index % 2 else noisy
-    noisy = F.pad(noisy, (shift, 0, shift, 0), "reflect") if shift else noisy
-    mean = denoiser(noisy, level(noisy, sigma))[..., shift:, shift:]
-    mean = mean.mT if index % 2 else mean
-    return mean.flip(flips) if flips else mean
 
 
 def unclipped(mean: Tensor, sigma: float) -> Tensor:

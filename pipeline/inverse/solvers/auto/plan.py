@@ -11,12 +11,15 @@ from pipeline.inverse.problem import Linearity, Problem
 from pipeline.inverse.solvers.auto import constants
 from pipeline.inverse.solvers.auto.admm import PnpAdmm
 from pipeline.inverse.solvers.auto.anneal import Anneal
+from pipeline.inverse.solvers.auto.deconvolution import Deconvolve
 from pipeline.inverse.solvers.auto.denoising import Denoise, DenoiseGrain, DenoiseMeasurement, Unclip
-from pipeline.inverse.solvers.auto.holes import ByWindow, RestoreObserved
+from pipeline.inverse.solvers.auto.holes import RestoreObserved
 from pipeline.inverse.solvers.auto.jacobian import JacobianMean, PosteriorDraw
+from pipeline.inverse.solvers.auto.profiled import DenoiseWithProfile, FillHoles
 from pipeline.inverse.solvers.auto.raar import Raar
 from pipeline.inverse.solvers.auto.sharpening import AddDetail
 from pipeline.inverse.solvers.auto.start import FlatStart, Linearise, WienerStart
+from pipeline.inverse.windows import can_be_cut
 
 Stages = tuple[Stage, ...]
 
@@ -33,6 +36,8 @@ class RowFacts:
     linearity: Linearity
     copies_pixels: bool
     fourier_modulus: bool
+    convolves: bool
+    """Whether y is a convolution of the image, or every n-th pixel of one."""
     missing: float
     """The fraction of y that is not observed. It is left at 0 where no plan depends on it."""
     clipped: bool
@@ -54,9 +59,11 @@ def row_facts(problem: Problem, draws: bool) -> list[RowFacts]:
             y = torch.where(problem.observed, y, 0.5)
         low, high = y.reshape(len(y), -1).aminmax(dim=1)
         clipped = ((low >= 0) & (high <= 1) & ((low == 0) | (high == 1))).tolist()
+    zero = y.new_zeros(1)
+    convolves = can_be_cut(problem) and operator.frequency_response(problem.tensors, zero, zero) is not None
     shapes, declared = (tuple(y.shape[1:]), tuple(problem.x_shape)), (operator.copies_pixels(), operator.is_modulus())
     return [
-        RowFacts(*shapes, problem.noise, linearity, *declared, fraction, cut)
+        RowFacts(*shapes, problem.noise, linearity, *declared, convolves, fraction, cut)
         for linearity, fraction, cut in zip(problem.linearity, missing, clipped, strict=True)
     ]
 
@@ -84,6 +91,8 @@ class Planner:
             method, stages = "denoiser", self._denoise(row, gaussian)
         elif gaussian and row.copies_pixels and row.missing:
             method, stages = self._fill_holes(row, gaussian)
+        elif gaussian and self._deconvolves(row, gaussian):
+            method, stages = "deconvolution", (self._deconvolve(row),)
         elif gaussian and self._denoises_first(row, gaussian):
             left = Gaussian(sigma=constants.GRAIN_LEFT * gaussian.sigma)
             method, rest = self._invert(replace(row, noise=left), self.steps)
@@ -113,11 +122,22 @@ class Planner:
         return bool(noise and picture and _denoiser_sigma(noise) <= self.prior.sde.sigma_span[1])
 
     def _denoise(self, row: RowFacts, noise: Gaussian) -> Stages:
+        if self.prior.noise.real:
+            return (DenoiseWithProfile(self._passes(noise), 2 * noise.sigma, row.clipped, holes=False),)
         sigma = _denoiser_sigma(noise)
         if not noise.is_white:
             # The bias from clipping is not corrected for grain, since JPEG has blurred the clipped values.
             return (DenoiseGrain(self._passes(noise), sigma, constants.GRAIN_FLOOR, constants.WHITENED_GRAIN),)
         return Denoise(self._passes(noise), sigma), *([Unclip(noise.sigma)] if row.clipped else [])
+
+    def _deconvolves(self, row: RowFacts, noise: Gaussian) -> bool:
+        known = row.convolves and noise.describes(row.y_shape[0]) and self._can_denoise(row)
+        return bool(known and self.prior.noise.blur and not self._sharpens(row))
+
+    def _deconvolve(self, row: RowFacts) -> Stage:
+        share = constants.DEBLURRING_STEPS if row.y_shape == row.x_shape else constants.ENLARGING_STEPS
+        steps = max(1, round(share * self.steps))
+        return Deconvolve(steps, *constants.DECONVOLUTION_SIGMAS, constants.EDGE_TOLERANCE)
 
     def _denoises_first(self, row: RowFacts, noise: Gaussian) -> bool:
         """Only denoising uses the spectrum of grain, so grain is removed before any other damage."""
@@ -130,13 +150,15 @@ class Planner:
 
         Sharpening restores all pixels well by itself, but on a large image that would cost too much.
         """
-        windows, sharpens = max(row.x_shape[1:]) > constants.WINDOW, self._sharpens(row)
-        few = row.missing <= constants.FEW_MISSING and (windows or not (sharpens and noise.is_white))
+        large, sharpens = max(row.x_shape[1:]) > constants.LARGE_SIDE, self._sharpens(row)
+        if self.prior.noise.holes and not sharpens and self._can_denoise(row) and noise.describes(row.y_shape[0]):
+            if noise.sigma:
+                return "denoiser", (DenoiseWithProfile(self._passes(noise), 2 * noise.sigma, row.clipped, holes=True),)
+            return "denoiser", (FillHoles(self._passes(noise), constants.HOLE_CELL, constants.HOLE_MARGIN),)
+        few = row.missing <= constants.FEW_MISSING and (large or not (sharpens and noise.is_white))
         denoises = few and noise.sigma > 0 and self._can_denoise(row) and noise.describes(row.y_shape[0])
         from_y = denoises or noise.sigma <= (0 if sharpens else constants.NEARLY_EXACT_NOISE)
         method, stages = self._invert(row, math.ceil(self.steps / 2) if few and from_y else self.steps)
-        if windows:
-            stages = (ByWindow(stages, constants.WINDOW, constants.WINDOW_MARGIN, skip_fully_observed=from_y),)
         if from_y:
             stages += (RestoreObserved(self._denoise(row, noise) if denoises else (), row.clipped),)
         return method, stages

@@ -1,5 +1,6 @@
 """The settings of the default solver."""
 
+from dataclasses import replace
 from typing import Literal
 
 import torch
@@ -7,14 +8,17 @@ from pydantic import Field, PrivateAttr
 from torch import Tensor
 
 from pipeline.diffusion.denoiser import Denoiser
+from pipeline.diffusion.noise_profile import NoiseMix
 from pipeline.diffusion.randomness import NoiseSource
 from pipeline.diffusion.samplers.base import OnProgress
 from pipeline.diffusion.sde import Process
+from pipeline.inverse.channels import GreyAsColour
 from pipeline.inverse.plan import Plan, PriorFacts, StageContext, execute
 from pipeline.inverse.problem import Problem
 from pipeline.inverse.solvers.auto.plan import Planner, RowFacts, row_facts
 from pipeline.inverse.solvers.base import Solver
 from pipeline.inverse.spectrum import Spectrum
+from pipeline.inverse.tiling import Tiled
 
 
 class Auto(Solver):
@@ -40,10 +44,14 @@ class Auto(Solver):
 
     _prior: PriorFacts | None = PrivateAttr(None)
 
+    def is_local(self) -> bool:
+        """A subclass's own methods may need the whole image."""
+        return (type(self).restore, type(self).draw) == (Auto.restore, Auto.draw)
+
     def plans(self, problem: Problem, prior: PriorFacts, draws: bool = False) -> list[Plan]:
         planner = self._planner(prior)
         plans = [planner.plan(row, draws) for row in row_facts(problem, draws)]
-        if (type(self).restore, type(self).draw) == (Auto.restore, Auto.draw):
+        if self.is_local():
             return plans
         # A subclass's own method is called, for each group of rows that `auto` would solve alike.
         informed = self.model_copy()
@@ -84,5 +92,9 @@ class Auto(Solver):
     def _execute(self, context: StageContext, on_progress: OnProgress, draws: bool) -> Tensor:
         """One plan serves the whole batch here, since one source of noise cannot be divided between rows."""
         row = max(row_facts(context.problem, draws), key=RowFacts.generality)
-        plan = self._planner(self._prior or context.prior).plan(row, draws)
+        prior = self._prior or context.prior
+        if not isinstance(context.denoiser, Tiled | GreyAsColour):
+            # A subclass has wrapped the denoiser, and need not pass a profile on.
+            prior = replace(prior, noise=NoiseMix())
+        plan = self._planner(prior).plan(row, draws)
         return execute(plan.stages, context, on_progress)

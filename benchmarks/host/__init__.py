@@ -1,0 +1,1 @@
+"""What a GPU would wait for."""
