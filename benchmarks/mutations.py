@@ -125,11 +125,17 @@ FAULTS: dict[tuple[str, str], list[Fault]] = {
     ("diffusion/randomness.py", "gpu/test_inference.py::test_a_sampler_with_guidance"): [
         Fault("GPU: noise left on the CPU", "noise.to(like.device, non_blocking=True)", "noise"),
     ],
-    ("diffusion/randomness.py", "gpu/test_inference.py::test_a_solver_never_waits_between_its_steps"): [
-        Fault("GPU: a wait for each step's noise", ", non_blocking=True)", ")"),
+    (
+        "diffusion/randomness.py",
+        "gpu/test_inference.py::test_a_solver_waits_between_its_steps_only_to_check_convergence",
+    ): [
+        Fault("GPU: a wait for each step's noise", "noise.to(like.device, non_blocking=True)", "noise.to(like.device)"),
     ],
-    ("inverse/solvers/conditioning.py", "gpu/test_inference.py::test_a_solver_never_waits_between_its_steps"): [
-        Fault("GPU: a wait in every inner iteration", "if target.is_cpu and not", "if not"),
+    (
+        "inverse/solvers/conditioning.py",
+        "gpu/test_inference.py::test_conjugate_gradients_stop_on_a_gpu_when_they_do_on_a_cpu",
+    ): [
+        Fault("GPU: every inner iteration is run", "if not _any_left", "if target.is_cpu and not _any_left"),
     ],
     ("inverse/operators/blur.py", "gpu/test_inference.py::test_an_operator_and_its_gradient"): [
         Fault("GPU: a kernel made on the CPU", "radius + 1, dtype=like.dtype, device=like.device)", "radius + 1.0)"),
@@ -158,8 +164,8 @@ FAULTS: dict[tuple[str, str], list[Fault]] = {
     ("inference/tasks/sample.py", "gpu/test_tasks.py::test_sampling"): [
         Fault("GPU: NumPy of a tensor on the GPU", ".cpu().numpy()", ".numpy()"),
     ],
-    ("inference/tasks/restore_image.py", "gpu/test_tasks.py::test_restoring_files"): [
-        Fault("GPU: a file's picture left on the CPU", "y[None].to(context.device)", "y[None]"),
+    ("inverse/windows.py", "gpu/test_tasks.py::test_restoring_files"): [
+        Fault("GPU: a file's picture left on the CPU", "cut(problem.y).to(device)", "cut(problem.y)"),
     ],
 }
 

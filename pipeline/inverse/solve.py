@@ -21,7 +21,7 @@ from pipeline.inverse.problem import Problem, row_sum
 from pipeline.inverse.solvers import Solver
 from pipeline.inverse.symmetry import Symmetries
 from pipeline.inverse.tiling import Tiled
-from pipeline.inverse.windows import Window, windows
+from pipeline.inverse.windows import Window, release_freed_memory, windows
 from pipeline.networks.prior import Prior
 
 KEYED_NOISE_PIXELS = 2**18
@@ -104,6 +104,8 @@ def solve_into(
         observed, spread = part.observed.flatten(1).float().mean(dim=1).tolist(), solution.spread
         plans.append(list(zip(observed, map(solution.details_of, job.ids), strict=True)))
         del part, solution, x
+        if not window.whole:
+            release_freed_memory()
     fit, count = Fit.total(fits), {"windows": len(parts)} if len(parts) > 1 else {}
     details = [min(own, key=itemgetter(0))[1] | count for own in zip(*plans, strict=True)]
     return Solution(result, fit.residual(), _batch_details(details, job.ids), spread), fit

@@ -10,6 +10,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from pipeline.diffusion.denoiser import per_row
 from pipeline.diffusion.noise_profile import NoiseProfile, binned
 from pipeline.inverse.spectrum import colour_basis
 
@@ -63,17 +64,23 @@ class WienerFilter:
         blurred = torch.fft.irfft2(torch.fft.rfft2(x) * self.response[..., : x.shape[3] // 2 + 1], x.shape[2:])
         return blurred[..., :: self.factor, :: self.factor]
 
-    def error(self, noise: Tensor | None = None) -> tuple[Tensor, NoiseProfile]:
-        """The result's σ and profile, if the measurement really has this `noise`. By default it is the assumed one."""
+    def error(
+        self, noise: Tensor | None = None, lost_as_noise: float = 0.0, lost_as_lost: float = 1.0
+    ) -> tuple[Tensor, NoiseProfile]:
+        """The result's σ and profile, if the measurement really has this `noise`. By default it is the assumed one.
+
+        The other two arguments say how much of the lost detail's power goes into each of the profile's spectra.
+        """
         noise = self.noise if noise is None else noise
         gain = self._passed * self._inverse / self.factor**2
         squared = gain * self.power * self._inverse
         amplified = _quadrant(squared * self._tiled(noise.expand_as(self._measured)))
         # Subsampling also adds other frequencies' detail to each one, which is no noise either.
         aliased = (squared * self._tiled(self._measured) - gain.square() * self.power).clamp_min(0)
-        variance = amplified.mean(dim=(1, 2, 3)).clamp_min(1e-12)
         lost = _quadrant((1 - gain).square() * self.power + aliased)
-        return variance.sqrt(), NoiseProfile(amplified / variance[:, None, None, None], lost)
+        spectrum = amplified + lost_as_noise * lost
+        variance = spectrum.mean(dim=(1, 2, 3)).clamp_min(1e-12)
+        return variance.sqrt(), NoiseProfile(spectrum / per_row(variance), lost_as_lost * lost)
 
 
 def on_fft_grid(power: Tensor, height: int, width: int) -> Tensor:

@@ -1,6 +1,8 @@
 """Cutting a large problem into windows that are solved one by one, so that memory does not grow with the picture."""
 
+import ctypes
 import math
+import platform
 from dataclasses import dataclass, replace
 from itertools import pairwise, product
 from typing import Any, NamedTuple
@@ -94,6 +96,12 @@ def to_floats(samples: Tensor) -> Tensor:
     if samples.is_floating_point():
         return samples
     return samples.to(torch.float32, memory_format=torch.contiguous_format).div_(torch.iinfo(samples.dtype).max)
+
+
+def release_freed_memory() -> None:
+    """Windows of unlike sizes leave gaps in glibc's heap, which would otherwise add up to gigabytes."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def can_be_cut(problem: Problem) -> bool:

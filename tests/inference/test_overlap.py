@@ -1,6 +1,7 @@
 """A worker with several batches in hand, as on a GPU."""
 
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
@@ -9,10 +10,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from pipeline.data.images.codec import decode_pages
 from pipeline.inference.engine.batching import Draw
 from pipeline.inference.engine.overlap import in_one_thread
 from pipeline.inference.engine.worker import MOST_SHARED_PIXELS, OverlappingTask, Worker
 from pipeline.runtime.cluster.resources import Plan
+from tests.support import crop, png
 
 
 def results_of(task, batches, deaths=lambda key: 0):
@@ -65,3 +68,10 @@ def test_a_large_row_and_one_that_was_in_hand_when_a_worker_died_run_alone(cause
     assert results_of(Task(), batches, lambda key: int(cause == "death" and key == "[3]")) == list(range(6))
     assert [each for each in seen if 3 in each] == [{3}, {3}]
     assert max(map(len, seen)) > 1
+
+
+def test_threads_that_decode_at_once_leave_the_warning_filters_as_they_were():
+    before, content = list(warnings.filters), png(crop(0, 100, 100))
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(lambda _: next(decode_pages(content)), range(200)))
+    assert warnings.filters == before

@@ -112,7 +112,7 @@ def test_a_speck_costs_its_surroundings_and_is_filled_as_well_as_in_the_whole_pi
     observed[62:67, 100:104] = observed[-3:, -3:] = False
     arguments = clean * observed[..., None], Mask(), Gaussian(sigma=0), {"mask": torch.tensor(observed)[None].float()}
     x = restored(*arguments, calls=calls)
-    assert calls == [3 * 126**2, 3 * 127**2]
+    assert (len(calls), min(calls), max(calls) < 3 * 130**2) == (5, 3 * 126**2, True)
     np.testing.assert_allclose(x[observed], clean[observed], atol=1e-3)
     monkeypatch.setattr("pipeline.inverse.solvers.auto.constants.HOLE_CELL", 512)
     assert psnr(x[~observed], clean[~observed]) > psnr(restored(*arguments)[~observed], clean[~observed]) - 1.5
@@ -127,3 +127,15 @@ def test_each_row_of_a_batch_is_deblurred_with_its_own_kernel():
     torch.testing.assert_close(
         together[1:], solve(prior, problem.rows([1]), Auto(), seed=0, ids="b").x, atol=2e-3, rtol=0
     )
+
+
+@pytest.mark.parametrize(
+    ("operator", "sigma"), [(Mask(), 0.005), (Identity(), 0.0005), (Downsample(), 0), (Blur(sigma=0.8), 0)], ids=str
+)
+def test_a_nearly_exact_measurement_is_fitted_to_its_noise(operator, sigma):
+    x, noise = torch.tensor(CLEAN[:64, :64]).permute(2, 0, 1)[None] / 255, Gaussian(sigma=sigma)
+    tensors = {"mask": (normal(1, 64, 64) > 0.5).float()}
+    problem = Problem(
+        noise.corrupt(operator(x, tensors), np.random.default_rng(0)), operator, noise, tensors, (3, 64, 64)
+    )
+    assert solve(pipeline.load_prior("builtin:photo"), problem, Auto(), seed=0, ids="a").residual < 1.1

@@ -139,3 +139,9 @@ def test_a_run_is_named_by_the_later_keys_only_where_they_are_used():
 def test_settings_that_cannot_work_are_refused(keys, message):
     with pytest.raises(ValidationError, match=message):
         config(**keys)
+
+
+def test_without_a_profile_every_weight_still_gets_the_gradient_that_distributed_training_waits_for():
+    network = learner(network=PROFILED["network"]).network
+    network(X, torch.ones(1), torch.zeros(1).long()).sum().backward()
+    assert [name for name, each in network.named_parameters() if each.grad is None] == []

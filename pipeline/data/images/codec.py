@@ -5,9 +5,10 @@ import logging
 import math
 import os
 import re
+import threading
 import warnings
 from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import Self
 
@@ -134,7 +135,7 @@ def decode_pages(content: bytes, check: CheckSize = check_size) -> Iterator[Page
 def pixel_count(file: Location) -> int | None:
     """Of the first page, from the header alone. None where that does not tell."""
     try:
-        with file.open() as stream, warnings.catch_warnings(action="ignore"):
+        with file.open() as stream, _without_warnings():
             return math.prod(Image.open(stream, formats=(*PILLOW_DECODERS, "TIFF")).size)
     except Exception:
         return None
@@ -149,10 +150,29 @@ def _opened(content: bytes, whole: bool, check: CheckSize) -> tuple[str | None, 
     return name, (read_tiff if name == "TIFF" else read_heic if name == "HEIC" else read_frames)(content, whole, check)
 
 
+_ignoring, _readers, _readers_lock = ExitStack(), set[object](), threading.Lock()
+
+
+@contextmanager
+def _without_warnings() -> Iterator[None]:
+    """Python's filters belong to the process, so threads that read at the same time share one change to them."""
+    with _readers_lock:
+        if not _readers:
+            _ignoring.enter_context(warnings.catch_warnings(action="ignore"))
+        _readers.add(own := object())
+    try:
+        yield
+    finally:
+        with _readers_lock:
+            _readers.remove(own)
+            if not _readers:
+                _ignoring.close()
+
+
 @contextmanager
 def _reading(name: str | None, limit: int) -> Iterator[None]:
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with _without_warnings():
             yield
     except (BadRow, MemoryError, ImportError):
         raise

@@ -100,6 +100,8 @@ class Worker:
         self._prior: Any = loaded and optimise_for_inference(loaded, self._device, precision, free, link.notify)
         self._budget = MemoryBudget(self._prior, self._device, free_bytes(self._device, plan))
         self._turns, self._counting = Turns(), threading.Lock()
+        self._shares = plan.batches_at_once > 1
+        """If so, the first death on a row may have been another batch's fault."""
         self.done, self._posted = 0, 0.0
 
     def __call__(self, rows: Sequence[Any]) -> Finished:
@@ -133,8 +135,8 @@ class Worker:
 
     def _tried(self, rows: Sequence[Any], deaths: int) -> list[Record] | None:
         """As `_guarded`, or None if each row has to be tried alone."""
-        if len(rows) == 1 and deaths >= MAX_DEATHS:
-            cause = f"{PROCESS_ENDED} {deaths} times on this row alone. It may need more memory."
+        if len(rows) == 1 and deaths - self._shares >= MAX_DEATHS:
+            cause = f"{PROCESS_ENDED} {deaths - self._shares} times on this row alone. It may need more memory."
             return [self._work.failed(rows[0], cause)]
         if len(rows) > 1 and deaths:
             # On a CPU, the system ends a process that takes too much memory.

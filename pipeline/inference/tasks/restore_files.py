@@ -2,8 +2,11 @@
 
 import hashlib
 import json
+import threading
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice, starmap
 from typing import Any
 
@@ -25,6 +28,8 @@ from pipeline.inverse.solve import part_of
 from pipeline.version import __version__
 
 MAX_INLINE_BYTES = 1_000_000
+LARGE_PIXELS = 2**25
+_ONE_LARGE_PICTURE = threading.RLock()
 
 MaskedPage = tuple[Page, np.ndarray | None]
 
@@ -51,13 +56,20 @@ class RestoreFilesTask(OverlappingTask):
             own = replace(context, on_progress=part_of(context.on_progress, done, len(rows)))
             content, mask, digest = self.originals.read(row.scan)
             row = replace(row, digest=digest)
-            pages = _one_ahead(with_masks(content, mask, self.restorer.check_size))
-            del content, mask
-            try:
-                results.append(self._restore(row, pages, own))
-            except BadRow as error:
-                results.append(self.failed(row, str(error)))
+            with ExitStack() as held:
+                pages = _one_ahead(with_masks(content, mask, partial(self._admit, held)))
+                del content, mask
+                try:
+                    results.append(self._restore(row, pages, own))
+                except BadRow as error:
+                    results.append(self.failed(row, str(error)))
         return results
+
+    def _admit(self, held: ExitStack, height: int, width: int) -> None:
+        """Before a page is decoded. A small file may hold a large picture, which then waits for any other to end."""
+        self.restorer.check_size(height, width)
+        if height * width > LARGE_PIXELS:
+            held.enter_context(_ONE_LARGE_PICTURE)
 
     def _restore(self, row: ScanRow, pages: Iterator[MaskedPage], context: WorkerContext) -> Record:
         if row.scan.fault:

@@ -120,7 +120,11 @@ def _convolve(
     images = max(1, lines // down)
     for first in range(0, rows, images):
         some = x[first : first + images].permute(0, 2, 3, 1)
-        padded = nn.functional.pad(some, (0, 0, 1, 4 * across + 1 - width, 1, 4 * down + 1 - height))
+        # Torch's own padding would first fill all of it with zeros.
+        padded = x.new_empty(len(some), 4 * down + 2, 4 * across + 2, channels)
+        padded[:, 1 : height + 1, 1 : width + 1] = some
+        for edge in (padded[:, 0], padded[:, height + 1 :], padded[:, :, 0], padded[:, :, width + 1 :]):
+            edge.zero_()
         blocks = padded.unfold(1, 6, 4).unfold(2, 6, 4).movedim(3, 5)
         for top in range(0, down, lines):
             band = slice(first, first + images), slice(top, top + lines)

@@ -189,6 +189,9 @@ class Pyramid(Conditioned):
                 x = x + self.downs[depth - 1](skips[-1])
             elif maps is not None:
                 x = x + self.map_stem(maps)
+            elif self.map_stem.weight.requires_grad:
+                # Distributed training waits for a gradient of every weight.
+                x = x + 0 * self.map_stem.weight.sum()
             for block in self.before[depth]:  # type: ignore[attr-defined]
                 x = block(x, embedding)
             skips.append(x)

@@ -79,11 +79,21 @@ GRAIN_LEFT = 0.25
 
 # With a prior that can be told the noise's profile.
 
+GUESSES = 2
+"""Holes without noise get this many passes in which the network is told of them, and then ADMM's steps."""
+FEW_HOLES_STEPS, MANY_HOLES_STEPS = 0.3, 0.7
+"""Those steps, as fractions of `solver.steps`."""
+FILLING_SIGMAS = 0.25, 0.1
 HOLE_CELL, HOLE_MARGIN = 64, 31
 """Sparse holes are filled in cells of this side, each seen with this margin. The network takes that without padding."""
 DEBLURRING_STEPS, ENLARGING_STEPS = 0.3, 0.2
 """The network's passes in a deconvolution, as fractions of `solver.steps`."""
-DECONVOLUTION_SIGMAS = 0.1, 0.05
+DECONVOLUTION_SIGMAS = 0.3, 0.15
+FIRST_FILTER_NOISE = 0.3
+DEBLURRING_LOST, ENLARGING_LOST = (0.5, 0.2), (0.0, 1.0)
+"""The fractions of the lost detail that later steps give the network as noise, and as lost."""
+FINAL_FIT_SIGMA, FINAL_FIT_NOISE = 0.02, 0.005
+"""Up to this noise, a deconvolution ends by fitting y, since the network's own error is then the larger."""
 EDGE_TOLERANCE = 0.02
 """The tolerance of the solve that finds y beyond its edges."""
 

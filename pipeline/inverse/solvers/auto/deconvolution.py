@@ -12,10 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pipeline.diffusion.denoiser import to_model_range, to_unit_range
+from pipeline.diffusion.denoiser import to_unit_range
 from pipeline.diffusion.noise_profile import ROUNDING_STD
 from pipeline.inverse.operators.blur import fast_length
 from pipeline.inverse.plan import Annealed, StageContext
+from pipeline.inverse.problem import Problem
 from pipeline.inverse.solvers.auto.anneal import spectral_covariance
 from pipeline.inverse.solvers.auto.ensemble import flipped_and_shifted
 from pipeline.inverse.solvers.conditioning import conjugate_gradients
@@ -32,29 +33,36 @@ class Deconvolve(Annealed):
     """The sigmas are those of the steps after the first: each says how far off the last result may be."""
 
     name: ClassVar[str] = "deconvolve"
+    first_noise: float
+    """The first filter assumes this fraction of the noise's power. What it keeps of y, the network can still use."""
+    lost_as_noise: float
+    lost_as_lost: float
+    """Later steps tell the network of these fractions of the lost power. Much of that detail is already back."""
+    final_sigma: float
+    """With this sigma, the result is fitted to y once more. 0 leaves it as the network gave it."""
     tolerance: float
 
     def __call__(self, context: StageContext, x: Tensor) -> Tensor:
         problem, wiener = context.problem, _wiener_filter(context)
-        sigmas = replace(self, steps=max(1, self.steps - 1)).sigmas(context)
-        # The FFT's period is larger than the image, and the scene beyond the image's edges is estimated too.
-        scene = problem.y.new_zeros(len(problem.y), problem.x_shape[0], *wiener.response.shape[2:])
-        x = scene[..., : problem.x_shape[1], : problem.x_shape[2]]
-        y = to_model_range(problem.y) + 1 - wiener.response[..., :1, :1].real
+        step = replace(wiener, noise=self.first_noise * wiener.noise)
+        x = self._conditioned(problem, problem.blank(), step)
+        sigma, profile = step.error(wiener.noise)
+        later = replace(self, steps=max(1, self.steps - 1)).sigmas(context)
         for index in range(self.steps):
-            step = replace(wiener, power=spectral_covariance(wiener.power, sigmas[index - 1])) if index else wiener
-            misfit = y - step.measure(scene)[..., : y.shape[2], : y.shape[3]]
-            if MIRROR and index:
-                misfit = 2 * problem.misfit(to_unit_range(x))
-            scene += step(_extended(misfit, step, self.tolerance))
-            sigma, profile = step.error()
-            profile = profile._replace(lost=profile.lost * LOST[min(index, 1)])
-            x.copy_(flipped_and_shifted(context.denoiser, x, sigma * NOISE[min(index, 1)], index, profile))
+            if index:
+                step = replace(wiener, power=spectral_covariance(wiener.power, later[index - 1]))
+                x = self._conditioned(problem, x, step)
+                sigma, profile = step.error(lost_as_noise=self.lost_as_noise, lost_as_lost=self.lost_as_lost)
+            x = flipped_and_shifted(context.denoiser, x, sigma, index, profile)
             context.on_step(index + 1)
+        if self.final_sigma:
+            step = replace(wiener, power=spectral_covariance(wiener.power, self.final_sigma))
+            x = self._conditioned(problem, x, step)
         return to_unit_range(x)
 
-
-MIRROR, LOST, NOISE = False, [1, 1], [1, 1]
+    def _conditioned(self, problem: Problem, x: Tensor, wiener: WienerFilter) -> Tensor:
+        misfit = 2 * problem.misfit(to_unit_range(x))
+        return x + wiener(_extended(misfit, wiener, self.tolerance))[..., : x.shape[2], : x.shape[3]]
 
 
 def _extended(y: Tensor, wiener: WienerFilter, tolerance: float) -> Tensor:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from pipeline.diffusion.noise_profile import ROUNDING_STD
 from pipeline.inverse.noise import Gaussian, Noise
 from pipeline.inverse.plan import Details, Plan, PriorFacts, Stage
 from pipeline.inverse.problem import Linearity, Problem
@@ -13,9 +14,10 @@ from pipeline.inverse.solvers.auto.admm import PnpAdmm
 from pipeline.inverse.solvers.auto.anneal import Anneal
 from pipeline.inverse.solvers.auto.deconvolution import Deconvolve
 from pipeline.inverse.solvers.auto.denoising import Denoise, DenoiseGrain, DenoiseMeasurement, Unclip
+from pipeline.inverse.solvers.auto.filling import FillHoles
 from pipeline.inverse.solvers.auto.holes import RestoreObserved
 from pipeline.inverse.solvers.auto.jacobian import JacobianMean, PosteriorDraw
-from pipeline.inverse.solvers.auto.profiled import DenoiseWithProfile, FillHoles
+from pipeline.inverse.solvers.auto.profiled import DenoiseWithProfile
 from pipeline.inverse.solvers.auto.raar import Raar
 from pipeline.inverse.solvers.auto.sharpening import AddDetail
 from pipeline.inverse.solvers.auto.start import FlatStart, Linearise, WienerStart
@@ -92,7 +94,7 @@ class Planner:
         elif gaussian and row.copies_pixels and row.missing:
             method, stages = self._fill_holes(row, gaussian)
         elif gaussian and self._deconvolves(row, gaussian):
-            method, stages = "deconvolution", (self._deconvolve(row),)
+            method, stages = "deconvolution", (self._deconvolve(row, gaussian),)
         elif gaussian and self._denoises_first(row, gaussian):
             left = Gaussian(sigma=constants.GRAIN_LEFT * gaussian.sigma)
             method, rest = self._invert(replace(row, noise=left), self.steps)
@@ -123,21 +125,29 @@ class Planner:
 
     def _denoise(self, row: RowFacts, noise: Gaussian) -> Stages:
         if self.prior.noise.real:
-            return (DenoiseWithProfile(self._passes(noise), 2 * noise.sigma, row.clipped, holes=False),)
+            return (self._denoise_with_profile(row, noise, holes=False),)
         sigma = _denoiser_sigma(noise)
         if not noise.is_white:
             # The bias from clipping is not corrected for grain, since JPEG has blurred the clipped values.
             return (DenoiseGrain(self._passes(noise), sigma, constants.GRAIN_FLOOR, constants.WHITENED_GRAIN),)
         return Denoise(self._passes(noise), sigma), *([Unclip(noise.sigma)] if row.clipped else [])
 
+    def _denoise_with_profile(self, row: RowFacts, noise: Gaussian, holes: bool) -> Stage:
+        faint = noise.sigma <= (constants.FAINT_NOISE if holes else ROUNDING_STD / 2)
+        return DenoiseWithProfile(self._passes(noise), 2 * noise.sigma, row.clipped, holes, bounded=faint)
+
     def _deconvolves(self, row: RowFacts, noise: Gaussian) -> bool:
         known = row.convolves and noise.describes(row.y_shape[0]) and self._can_denoise(row)
         return bool(known and self.prior.noise.blur and not self._sharpens(row))
 
-    def _deconvolve(self, row: RowFacts) -> Stage:
-        share = constants.DEBLURRING_STEPS if row.y_shape == row.x_shape else constants.ENLARGING_STEPS
-        steps = max(1, round(share * self.steps))
-        return Deconvolve(steps, *constants.DECONVOLUTION_SIGMAS, constants.EDGE_TOLERANCE)
+    def _deconvolve(self, row: RowFacts, noise: Gaussian) -> Stage:
+        if row.y_shape == row.x_shape:
+            share, lost = constants.DEBLURRING_STEPS, constants.DEBLURRING_LOST
+        else:
+            share, lost = constants.ENLARGING_STEPS, constants.ENLARGING_LOST
+        steps, sigmas = max(1, round(share * self.steps)), constants.DECONVOLUTION_SIGMAS
+        final = constants.FINAL_FIT_SIGMA if noise.sigma <= constants.FINAL_FIT_NOISE else 0.0
+        return Deconvolve(steps, *sigmas, constants.FIRST_FILTER_NOISE, *lost, final, constants.EDGE_TOLERANCE)
 
     def _denoises_first(self, row: RowFacts, noise: Gaussian) -> bool:
         """Only denoising uses the spectrum of grain, so grain is removed before any other damage."""
@@ -153,8 +163,10 @@ class Planner:
         large, sharpens = max(row.x_shape[1:]) > constants.LARGE_SIDE, self._sharpens(row)
         if self.prior.noise.holes and not sharpens and self._can_denoise(row) and noise.describes(row.y_shape[0]):
             if noise.sigma:
-                return "denoiser", (DenoiseWithProfile(self._passes(noise), 2 * noise.sigma, row.clipped, holes=True),)
-            return "denoiser", (FillHoles(self._passes(noise), constants.HOLE_CELL, constants.HOLE_MARGIN),)
+                return "denoiser", (self._denoise_with_profile(row, noise, holes=True),)
+            share = constants.FEW_HOLES_STEPS if row.missing <= constants.FEW_MISSING else constants.MANY_HOLES_STEPS
+            settings = *constants.FILLING_SIGMAS, constants.GUESSES, constants.HOLE_CELL, constants.HOLE_MARGIN
+            return "filling", (FillHoles(max(1, round(share * self.steps)), *settings),)
         few = row.missing <= constants.FEW_MISSING and (large or not (sharpens and noise.is_white))
         denoises = few and noise.sigma > 0 and self._can_denoise(row) and noise.describes(row.y_shape[0])
         from_y = denoises or noise.sigma <= (0 if sharpens else constants.NEARLY_EXACT_NOISE)
