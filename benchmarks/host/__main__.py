@@ -135,7 +135,7 @@ def main():
         for name, source in (("a folder", "scans"), ("Parquet", "rows.parquet")):
             figures.append((f"idle on {name}", idle_share(folder / source, folder / f"{source}.out"), 0.15))
     for name, value, most in figures:
-        print(f"{name}: {value:.2f} (target: at most {most})")
+        print(f"{name}: {value:.3f} (target: at most {most})")
     sys.exit(0 if all(value <= most for _, value, most in figures) else "A target is missed.")
 
 

@@ -21,7 +21,8 @@ def _sleep(rows):
 
 def _file(self, name, pixels, observed, context):
     _sleep(1)
-    return RestoredImage(pixels, 1.0, {"solver": {}, "operator": {}, "noise": {}, "flags": []}, None)
+    details = {"solver": {}, "operator": {"kind": "identity"}, "noise": {"kind": "gaussian"}, "flags": []}
+    return RestoredImage(pixels, 1.0, details, None)
 
 
 def _rows(self, problems, ids, context):

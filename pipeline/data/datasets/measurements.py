@@ -223,7 +223,8 @@ def _fill(row: Measurement, cells: dict[str, pa.Scalar], tensors: Sequence[str],
 
 def _values(name: str, cells: dict[str, pa.Scalar]) -> np.ndarray:
     cell = cells[name].value if isinstance(cells[name], pa.ExtensionScalar) else cells[name]
-    values = pc.list_flatten(pa.array([cell]), recursive=True) if isinstance(cell, pa.ListScalar) else None
+    # pa.array([cell]) would convert each value to a Python object and back.
+    values = pc.list_flatten(pa.repeat(cell, 1), recursive=True) if isinstance(cell, pa.ListScalar) else None
     numeric = (pa.types.is_floating, pa.types.is_integer, pa.types.is_boolean, pa.types.is_decimal, pa.types.is_null)
     if values is None or not any(test(values.type) for test in numeric):
         raise BadRow(f"{name} is of type {cell.type}. It must be a list of numbers.")
