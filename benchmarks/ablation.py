@@ -33,7 +33,8 @@ from pipeline.networks.acceleration.group_norm import FrozenGroupNorm
 from pipeline.networks.acceleration.optimise import optimise_for_inference
 from pipeline.runtime.devices import reuse_freed_memory
 
-PHOTO, HUB = "builtin:photo", "hf://google/ddpm-cifar10-32"
+# The first edition takes only σ, as most priors do, so it gets the stages that are measured here.
+PHOTO, HUB = "builtin:photo@1", "hf://google/ddpm-cifar10-32"
 IMAGES, SIDE = 8, 128
 GRAIN = Grain(sigma=0.06, spectrum=[[5.7, 4.3, 2.7, 1.4, 0.6, 0.2, 0.07, 0.02]] * 3)
 BLUR, BOX = {"kind": "blur", "sigma": 1.5}, {"kind": "box_mask", "side": 0.3}

@@ -86,8 +86,10 @@ FEW_HOLES_STEPS, MANY_HOLES_STEPS = 0.3, 0.7
 FILLING_SIGMAS = 0.25, 0.1
 HOLE_CELL, HOLE_MARGIN = 64, 31
 """Sparse holes are filled in cells of this side, each seen with this margin. The network takes that without padding."""
-DEBLURRING_STEPS, ENLARGING_STEPS = 0.3, 0.2
-"""The network's passes in a deconvolution, as fractions of `solver.steps`."""
+DECONVOLUTION_STEPS = 0.3
+"""The network's passes in a deconvolution, as a fraction of `solver.steps`."""
+MOST_DEBLURRING_STEPS, MOST_ENLARGING_STEPS = 6, 2
+"""Each pass adds detail for what it is told was lost, so further ones would sharpen too much."""
 DECONVOLUTION_SIGMAS = 0.3, 0.15
 FIRST_FILTER_NOISE = 0.3
 DEBLURRING_LOST, ENLARGING_LOST = (0.5, 0.2), (0.0, 1.0)

@@ -142,10 +142,11 @@ class Planner:
 
     def _deconvolve(self, row: RowFacts, noise: Gaussian) -> Stage:
         if row.y_shape == row.x_shape:
-            share, lost = constants.DEBLURRING_STEPS, constants.DEBLURRING_LOST
+            most, lost = constants.MOST_DEBLURRING_STEPS, constants.DEBLURRING_LOST
         else:
-            share, lost = constants.ENLARGING_STEPS, constants.ENLARGING_LOST
-        steps, sigmas = max(1, round(share * self.steps)), constants.DECONVOLUTION_SIGMAS
+            most, lost = constants.MOST_ENLARGING_STEPS, constants.ENLARGING_LOST
+        steps = min(most, max(1, round(constants.DECONVOLUTION_STEPS * self.steps)))
+        sigmas = constants.DECONVOLUTION_SIGMAS
         final = constants.FINAL_FIT_SIGMA if noise.sigma <= constants.FINAL_FIT_NOISE else 0.0
         return Deconvolve(steps, *sigmas, constants.FIRST_FILTER_NOISE, *lost, final, constants.EDGE_TOLERANCE)
 
