@@ -11,6 +11,7 @@ import pipeline
 from pipeline.diffusion.noise_profile import binned
 from pipeline.inverse.noise import Gaussian, Grain
 from pipeline.inverse.operators import Blur, Chain, Downsample, Identity, Mask
+from pipeline.inverse.plan import PriorFacts
 from pipeline.inverse.problem import Problem
 from pipeline.inverse.solve import solve
 from pipeline.inverse.solvers import Auto
@@ -130,7 +131,7 @@ def test_each_row_of_a_batch_is_deblurred_with_its_own_kernel():
 
 
 @pytest.mark.parametrize(
-    ("operator", "sigma"), [(Mask(), 0.005), (Identity(), 0.0005), (Downsample(), 0), (Blur(sigma=0.8), 0)], ids=str
+    ("operator", "sigma"), [(Mask(), 0.012), (Identity(), 0.0005), (Downsample(), 0), (Blur(sigma=0.8), 0)], ids=str
 )
 def test_a_nearly_exact_measurement_is_fitted_to_its_noise(operator, sigma):
     x, noise = torch.tensor(CLEAN[:64, :64]).permute(2, 0, 1)[None] / 255, Gaussian(sigma=sigma)
@@ -139,3 +140,20 @@ def test_a_nearly_exact_measurement_is_fitted_to_its_noise(operator, sigma):
         noise.corrupt(operator(x, tensors), np.random.default_rng(0)), operator, noise, tensors, (3, 64, 64)
     )
     assert solve(pipeline.load_prior("builtin:photo"), problem, Auto(), seed=0, ids="a").residual < 1.1
+
+
+@pytest.mark.parametrize(
+    ("missing", "sigma", "stages"),
+    [
+        (0.7, 0.004, ["fill_holes"]),
+        (0.03, 0.004, ["fill_holes", "restore_observed"]),
+        (0.03, 0.05, ["denoise_with_profile"]),
+    ],
+)
+def test_faint_noise_does_not_cost_the_holes_their_passes(missing, sigma, stages):
+    card, mask = pipeline.load_prior("builtin:photo").card, (torch.arange(100) >= 100 * missing).reshape(1, 10, 10)
+    problem = Problem(
+        torch.full((1, 3, 10, 10), 0.5), Mask(), Gaussian(sigma=sigma), {"mask": mask.float()}, (3, 10, 10)
+    )
+    (plan,) = Auto().plans(problem, PriorFacts(card.sde, patches=True, noise=card.noise))
+    assert [stage.name for stage in plan.stages] == stages

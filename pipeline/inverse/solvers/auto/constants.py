@@ -80,7 +80,7 @@ GRAIN_LEFT = 0.25
 # With a prior that can be told the noise's profile.
 
 GUESSES = 2
-"""Holes without noise get this many passes in which the network is told of them, and then ADMM's steps."""
+"""Holes in a nearly exact picture get this many passes in which the network is told of them, and then ADMM's steps."""
 FEW_HOLES_STEPS, MANY_HOLES_STEPS = 0.3, 0.7
 """Those steps, as fractions of `solver.steps`."""
 FILLING_SIGMAS = 0.25, 0.1

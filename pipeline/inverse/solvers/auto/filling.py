@@ -1,4 +1,4 @@
-"""Filling the holes of a picture without noise, with a prior that can be told where they are."""
+"""Filling the holes of a picture with little or no noise, with a prior that can be told where they are."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

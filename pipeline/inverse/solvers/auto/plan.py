@@ -163,11 +163,7 @@ class Planner:
         """
         large, sharpens = max(row.x_shape[1:]) > constants.LARGE_SIDE, self._sharpens(row)
         if self.prior.noise.holes and not sharpens and self._can_denoise(row) and noise.describes(row.y_shape[0]):
-            if noise.sigma:
-                return "denoiser", (self._denoise_with_profile(row, noise, holes=True),)
-            share = constants.FEW_HOLES_STEPS if row.missing <= constants.FEW_MISSING else constants.MANY_HOLES_STEPS
-            settings = *constants.FILLING_SIGMAS, constants.GUESSES, constants.HOLE_CELL, constants.HOLE_MARGIN
-            return "filling", (FillHoles(max(1, round(share * self.steps)), *settings),)
+            return self._fill_with_profile(row, noise)
         few = row.missing <= constants.FEW_MISSING and (large or not (sharpens and noise.is_white))
         denoises = few and noise.sigma > 0 and self._can_denoise(row) and noise.describes(row.y_shape[0])
         from_y = denoises or noise.sigma <= (0 if sharpens else constants.NEARLY_EXACT_NOISE)
@@ -175,6 +171,18 @@ class Planner:
         if from_y:
             stages += (RestoreObserved(self._denoise(row, noise) if denoises else (), row.clipped),)
         return method, stages
+
+    def _fill_with_profile(self, row: RowFacts, noise: Gaussian) -> tuple[str, Stages]:
+        """Beside faint noise the holes are most of the error, so they get more passes than denoising would give."""
+        if noise.sigma > constants.NEARLY_EXACT_NOISE:
+            return "denoiser", (self._denoise_with_profile(row, noise, holes=True),)
+        few = row.missing <= constants.FEW_MISSING
+        steps = max(1, round(self.steps * (constants.FEW_HOLES_STEPS if few else constants.MANY_HOLES_STEPS)))
+        fill = FillHoles(
+            steps, *constants.FILLING_SIGMAS, constants.GUESSES, constants.HOLE_CELL, constants.HOLE_MARGIN
+        )
+        rest = (RestoreObserved(self._denoise(row, noise), row.clipped),) if few and noise.sigma else ()
+        return "filling", (fill, *rest)
 
     def _invert(self, row: RowFacts, steps: int) -> tuple[str, Stages]:
         """Any operator: a first estimate, and then steps that alternate between the prior and y."""
