@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pipeline.inverse.problem import Problem
 
-SIDE = 1536
+SIDE = 1024
 """The longest side of the part that a window keeps."""
 _CONTEXT = 48
 """A window sees this many pixels around that part for the prior's sake, and more for the operator's."""
