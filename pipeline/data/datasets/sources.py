@@ -14,7 +14,7 @@ import pyarrow as pa
 from pipeline.data.datasets.webdataset import UNPACK, index_tar, is_compressed_tar, is_tar, read_samples
 from pipeline.data.images.codec import Unreadable, has_image_extension, has_image_signature, read_image
 from pipeline.data.results.manifest import IMAGES, MANIFEST, RESULTS
-from pipeline.data.storage.location import Location, list_input
+from pipeline.data.storage.location import Listing, Location, list_input
 from pipeline.data.storage.parquet import check_row_sizes, is_parquet, match_columns, open_parquet, read_batches
 from pipeline.data.storage.prefetch import prefetched
 from pipeline.errors import Refused
@@ -169,9 +169,13 @@ def _columns(file: Location, schema: pa.Schema) -> dict[str, str]:
     return chosen | {key: found[key] for key in ("id", "status") if key in found}
 
 
+def has_image_column(file: Location, schema: pa.Schema) -> bool:
+    return "image" in _columns(file, schema)
+
+
 def _row_groups(root: Location, name: str) -> list[Chunk] | None:
     with open_parquet(root / name) as reader:
-        if "image" not in _columns(root / name, reader.schema_arrow):
+        if not has_image_column(root / name, reader.schema_arrow):
             return None
         check_row_sizes(root / name, reader)
         chunks, first_row = [], 0
@@ -229,9 +233,9 @@ def paths_are_ids(source: ImageSource) -> bool:
     return usable and paths.isdisjoint(ids)
 
 
-def _cells(file: Location, column: str) -> Iterator[Any]:
+def _cells(file: Location, column: str, group: int | None = None) -> Iterator[Any]:
     """One column, or one field of a struct. Where there is no such field, each batch gives None."""
-    for batch in read_batches(file, None, [column]):
+    for batch in read_batches(file, group, [column]):
         found = pa.Table.from_batches([batch]).flatten()
         yield from found.column(0).to_pylist() if found.num_columns else [None]
 
@@ -267,16 +271,36 @@ def read_chunk(root: Location, chunk: Chunk, by_path: bool = False) -> Iterator[
     if chunk.group is None:
         yield _file_entry(chunk.name, read_image(file))
         return
+    for row, name, image, label in _table_rows(file, chunk, by_path, with_bytes=True):
+        yield Entry(row, name, image_bytes(image, file.parent), label if isinstance(label, int | None) else str(label))
+
+
+def image_rows(listing: Listing) -> Iterator[tuple[Chunk, int, str]]:
+    """The chunk, the row within it and the id of each image in the listing's Parquet, as `degrade` names them."""
+    root = listing.root
+    names = Listing(root, list(filter(is_parquet, listing.names))).in_utf8().names
+    chunks = [chunk for found in prefetched(root, partial(_row_groups, root), names) for chunk in found or []]
+    by_path = paths_are_ids(ImageSource(root, chunks, []))
+    for chunk in chunks:
+        for row, name, _, _ in _table_rows(root / chunk.name, chunk, by_path, with_bytes=False):
+            yield chunk, row, name
+
+
+def _table_rows(file: Location, chunk: Chunk, by_path: bool, with_bytes: bool) -> Iterator[tuple[int, str, Any, Any]]:
+    """The place, id, image and label of each row, but for those that record a failure in place of an image."""
     with open_parquet(file) as reader:
         columns = _columns(file, reader.schema_arrow)
-    batches = read_batches(file, chunk.group, list(columns.values()))
+    wanted = dict(columns)
+    if not with_bytes and not ("status" in columns and "failed" in _cells(file, columns["status"], chunk.group)):
+        del wanted["image"]
+        wanted |= {"image": columns["image"] + ".path"} if by_path and "id" not in columns else {}
+    batches = read_batches(file, chunk.group, list(wanted.values()))
     for row, values in zip(range(chunk.rows), (each for batch in batches for each in batch.to_pylist()), strict=False):
         image, label, row_id, status = (values.get(columns.get(key, "")) for key in ("image", "label", "id", "status"))
         if status == "failed" and image is None:
             continue
         row_id = image["path"] if by_path and "id" not in columns else row_id
-        name = f"{chunk.name}#{chunk.first_row + row}" if row_id is None else str(row_id)
-        yield Entry(row, name, image_bytes(image, file.parent), label if isinstance(label, int | None) else str(label))
+        yield row, f"{chunk.name}#{chunk.first_row + row}" if row_id is None else str(row_id), image, label
 
 
 def image_bytes(image: Any, folder: Location) -> bytes:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from pipeline.data.datasets.measurements import MeasurementSet, find_measurements
+from pipeline.data.datasets.sources import has_image_column
 from pipeline.data.images.codec import has_image_extension
 from pipeline.data.results.schemas import result_schema
 from pipeline.data.results.store import RowStore, Stored
@@ -27,11 +28,14 @@ from pipeline.workflows.restore.config import RestoreConfig
 
 
 def holds_measurements(listing: Listing) -> bool:
-    """Beside images, Parquet without a column y is something else, such as their catalogue."""
-    files = [listing.root / name for name in listing.names if is_parquet(name)]
-    if not any(map(has_image_extension, listing.names)):
-        return bool(files)
-    return any(match_columns(file, open_parquet(file).schema_arrow, ["y"]) for file in files)
+    """Parquet without a column y is something else if it holds images, or lies beside them as their catalogue."""
+    tables = images = False
+    for file in (listing.root / name for name in listing.names if is_parquet(name)):
+        with open_parquet(file) as reader:
+            if match_columns(file, reader.schema_arrow, ["y"]):
+                return True
+            tables, images = True, images or has_image_column(file, reader.schema_arrow)
+    return tables and not images and not any(map(has_image_extension, listing.names))
 
 
 class MeasurementInput:
