@@ -111,7 +111,7 @@ def has_image_extension(name: str) -> bool:
 
 def has_image_signature(head: bytes) -> bool:
     """Whether a file's first 32 bytes are those of an image, readable here or not."""
-    return _format_of(head) is not None
+    return format_name(head) is not None
 
 
 def decode(content: bytes) -> np.ndarray:
@@ -144,7 +144,7 @@ def pixel_count(file: Location) -> int | None:
 def _opened(content: bytes, whole: bool, check: CheckSize) -> tuple[str | None, Generator[Page]]:
     if not content:
         raise BadRow(content.cause if isinstance(content, Unreadable) else "the file is empty")
-    name = _format_of(content)
+    name = format_name(content)
     if name and name not in _READABLE:
         raise BadRow(f"{name} files are not supported. Convert it to PNG or TIFF")
     return name, (read_tiff if name == "TIFF" else read_heic if name == "HEIC" else read_frames)(content, whole, check)
@@ -193,6 +193,6 @@ def encode_png(image: np.ndarray) -> bytes:
     return file.getvalue()
 
 
-def _format_of(content: bytes) -> str | None:
+def format_name(content: bytes) -> str | None:
     head = content[:32]
     return next((name for name, pattern in _PATTERNS.items() if pattern.match(head)), None)

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from PIL import ExifTags, Image
 
+from pipeline.data.images.codec import format_name
 from pipeline.data.images.exif import ASCII, POINTERS, byte_order, main_fields, moved, number
 from pipeline.data.images.metadata import EXIF_PREFIX
 from pipeline.data.images.page import ALPHA, Page
@@ -17,8 +18,26 @@ from pipeline.data.images.tiff import DESCRIPTIVE_TAGS
 from pipeline.data.images.transforms import to_floats, white_of
 from pipeline.errors import BadRow
 
-FileFormat = Literal["png", "tiff", "jpeg"]
-SUFFIXES: dict[FileFormat, str] = {"png": ".png", "tiff": ".tif", "jpeg": ".jpg"}
+FileFormat = Literal["png", "tiff", "jpeg", "jp2", "webp", "jxl", "bmp"]
+SUFFIXES: dict[FileFormat, str] = {
+    "png": ".png",
+    "tiff": ".tif",
+    "jpeg": ".jpg",
+    "jp2": ".jp2",
+    "webp": ".webp",
+    "jxl": ".jxl",
+    "bmp": ".bmp",
+}
+Compression = Literal["deflate", "lzw", "zstd", "none"]
+_WRITABLE: dict[str | None, FileFormat] = {
+    "PNG": "png",
+    "TIFF": "tiff",
+    "JPEG": "jpeg",
+    "JPEG 2000": "jp2",
+    "WebP": "webp",
+    "JPEG XL": "jxl",
+    "BMP": "bmp",
+}
 JPEG_QUALITY = 95
 _JPEG_SIDE, _JPEG_SEGMENT, _TIFF_BYTES = 65_500, 65_000, 2**32 - 2**26
 _INCHES_A_METRE = 1 / 0.0254
@@ -30,6 +49,35 @@ class PageWithProvenance(NamedTuple):
     page: Page
     record: str
     """One line that tells how the page was restored."""
+
+
+class Origin(NamedTuple):
+    name: str
+    """The original's path below the archive."""
+    sha256: str
+    sidecar: bytes | None = None
+    """The content of its XMP sidecar."""
+
+
+class Copy(NamedTuple):
+    format: FileFormat
+    content: bytes
+    left_out: tuple[str, ...]
+    """What the original held and the copy cannot carry."""
+
+
+def format_of(content: bytes) -> FileFormat | None:
+    """The format that an original is in, if a copy can be written in it."""
+    return _WRITABLE.get(format_name(content))
+
+
+def encode_copy(
+    pages: Iterator[PageWithProvenance],
+    wanted: FileFormat,
+    origin: Origin | None = None,
+    compression: Compression = "deflate",
+) -> Copy:
+    return Copy(*encode_pages(pages, wanted), ())
 
 
 def encode_pages(pages: Iterator[PageWithProvenance], wanted: FileFormat) -> tuple[FileFormat, bytes]:
