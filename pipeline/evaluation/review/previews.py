@@ -20,10 +20,10 @@ Side = Literal["before", "after"]
 
 PICTURES = "review/pictures"
 THUMBNAIL_SIDE, FRAME_SIDE = 256, 800
-MAX_FULL_PIXELS = 100_000_000
+MAX_FULL_PIXELS = 150_000_000
 """A full-size preview of more pixels is reduced by a whole factor, since a browser holds it at 4 bytes a pixel."""
 _JPEG_SIDE, _JPEG_BLOCK = 65_500, 16
-_STRIP_SAMPLES = 2**18
+_STRIP_SAMPLES, _SMALL_PROFILE_BYTES = 2**18, 4096
 _COLOUR_CHUNKS = (b"gAMA", b"cHRM", b"cICP")
 _ENDINGS = {
     "thumbnail": ".jpg",
@@ -57,8 +57,10 @@ def previews(
     `observed` is False where the picture was masked. `full_size` names the real files that a browser cannot open.
     """
     pages: dict[Side, Page] = {"before": before, "after": after}
-    frames = _frames(before, after)
-    size, files = frames[1].size, {"thumbnail": _jpeg(frames[1].reduce(_factor(frames[1].size, THUMBNAIL_SIDE)), 80)}
+    frames, profile = _in_one_colour_space(_frames(before, after), [before.metadata.icc, after.metadata.icc])
+    size, thumbnail = frames[1].size, frames[1].copy()
+    thumbnail.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE), Image.Resampling.BILINEAR, reducing_gap=1)
+    files = {"thumbnail": _jpeg(thumbnail, 80, icc_profile=profile)}
     description: dict[str, Any] = {"frame": list(size), "original": list(_size(before.pixels))}
     if observed is not None:
         observed = observed.reshape(-1, *observed.shape[-2:])
@@ -66,7 +68,7 @@ def previews(
         frames.append(marks.resize(size, Image.Resampling.NEAREST))
         files["mask"] = _encoded(_marks(observed, _full_factor(observed)), "PNG", compress_level=1)
         description["mask"] = True
-    files["frames"] = _jpeg(_stacked(frames), 85)
+    files["frames"] = _jpeg(_stacked(frames), 85, icc_profile=profile)
     # A browser obeys a PNG's gamma and primaries, which no JPEG can carry. Two JPEGs at least agree with each other.
     if full_size and any(kind in _COLOUR_CHUNKS for page in pages.values() for kind, _ in page.metadata.chunks):
         full_size = pages.keys()
@@ -152,7 +154,7 @@ def _marks(observed: np.ndarray, factor: int) -> Image.Image:
 
 
 def _frames(*pages: Page) -> list[Image.Image]:
-    """The whole of each page in sRGB, all at the reduced size of the last."""
+    """The whole of each page, all at the reduced size of the last."""
     sizes = [_size(page.pixels) for page in pages]
     factors = [_factor(size, FRAME_SIDE) for size in sizes]
     frames = [_reduced(page.pixels, factor) for page, factor in zip(pages, factors, strict=True)]
@@ -162,8 +164,17 @@ def _frames(*pages: Page) -> list[Image.Image]:
             frame.resize(frames[-1].size, Image.Resampling.BICUBIC, (0, 0, width / factor, height / factor))
             for frame, factor, (width, height) in zip(frames, factors, sizes, strict=True)
         ]
-    transforms = (_to_srgb(page.metadata.icc, frame.mode) for page, frame in zip(pages, frames, strict=True))
-    return [each.apply(frame) if each else frame for each, frame in zip(transforms, frames, strict=True)]
+    return frames
+
+
+def _in_one_colour_space(
+    frames: list[Image.Image], profiles: list[bytes | None]
+) -> tuple[list[Image.Image], bytes | None]:
+    """With the profile that they share, if it is small, which is quickest. Otherwise in sRGB, with none."""
+    if len(set(profiles)) == 1 and len(profiles[0] or b"") <= _SMALL_PROFILE_BYTES:
+        return frames, profiles[0]
+    transforms = (_to_srgb(profile, frame.mode) for profile, frame in zip(profiles, frames, strict=True))
+    return [each.apply(frame) if each else frame for each, frame in zip(transforms, frames, strict=True)], None
 
 
 @lru_cache(maxsize=8)

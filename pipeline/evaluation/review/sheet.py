@@ -18,7 +18,8 @@ from pipeline.evaluation.review.previews import PICTURES, preview_key
 PAGE, INDEX = "review.html", "review/index"
 CHUNK_FILES, PART_CHUNKS = 10_000, 50
 """The index has so many files in each script, and the page holds so many scripts at a time."""
-_SCRIPTS: tuple[str, ...] = ()
+_STYLES = ("controls", "grid", "viewer")
+_SCRIPTS = ("dom", "files", "marks", "saving", "redo", "query", "grid", "pictures", "stage", "viewer", "review")
 """Browsers load no modules from disk, so these are joined into one script."""
 
 
@@ -120,8 +121,9 @@ def _page(title: str, sheet: Mapping[str, Any]) -> str:
     def source(name: str) -> str:
         return files(__package__).joinpath("page", name).read_text("utf-8")
 
-    script = "\n".join(['"use strict";', *map(source, _SCRIPTS)])
+    script = "\n".join(['"use strict";', *(source(f"{name}.js") for name in _SCRIPTS)])
+    style = "\n".join(source(f"{name}.css") for name in _STYLES)
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters["digest"] = lambda text: base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
     template = environment.from_string(source("review.html.jinja"))
-    return template.render(title=title, sheet=sheet, script=script)
+    return template.render(title=title, sheet=sheet, script=script, style=style)
