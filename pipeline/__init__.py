@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from pipeline.workflows.retrain import RetrainConfig, retrain
     from pipeline.workflows.sample import SampleConfig, sample
     from pipeline.workflows.train import TrainConfig, train
+    from pipeline.workflows.verify import VerifyConfig, verify
 
 __all__ = [
     "BadRow",
@@ -33,6 +34,7 @@ __all__ = [
     "SampleConfig",
     "Stopped",
     "TrainConfig",
+    "VerifyConfig",
     "__version__",
     "degrade",
     "demo",
@@ -45,6 +47,7 @@ __all__ = [
     "retrain",
     "sample",
     "train",
+    "verify",
 ]
 
 

@@ -18,6 +18,7 @@ JOBS = {
     "sample": "Generate images from a prior.",
     "degrade": "Turn clean images into measurements.",
     "restore": "Restore an archive of image files, or reconstruct images from measurements.",
+    "verify": "Check an archive's copies and originals against their checksums.",
     "evaluate": "Score a prior on held-out images.",
     "retrain": "Train a challenger, and promote it if it is better than the champion.",
     "promote": "Move the alias champion by hand.",
@@ -30,6 +31,7 @@ EXAMPLES = {
     "sample": "model=models:/mine@champion output=samples count=64",
     "degrade": "input=photos output=measurements size=32",
     "restore": "input=scans output=restored strength=1 limit=20",
+    "verify": "output=restored input=scans",
     "evaluate": "model=models:/mine@champion input=held-out output=scores",
     "retrain": "input=photos name=nightly size=32 steps=3000",
     "promote": "model=models:/mine@previous",
@@ -62,7 +64,9 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("job", nargs="?", choices=JOBS, metavar="JOB", help=argparse.SUPPRESS)
     parser.add_argument("settings", nargs="*", help=argparse.SUPPRESS)
     parser.add_argument("-h", "--help", action="store_true", help="after a job: list its keys")
-    parser.add_argument("--dry-run", action="store_true", help="print the resolved config and the resource plan")
+    parser.add_argument(
+        "--dry-run", action="store_true", help="check that the input exists, and print the config and the plan"
+    )
     parser.add_argument("--version", action="version", version=f"scorepipe {__version__}")
     return parser
 
@@ -94,6 +98,7 @@ def _run(options: argparse.Namespace, after_imports: Callable[[], None]) -> int:
     options.verbose = config.verbose
     with nullcontext() if config.verbose else silent_process():
         if options.dry_run:
+            config.check_inputs()
             print(f"{to_yaml(config.recorded())}# Resources: {config.describe_plan()}")
             return DONE
         job = getattr(pipeline, options.job)

@@ -2,6 +2,6 @@
 
 from pipeline.configuration.arguments import read_arguments
 from pipeline.configuration.building import build_config
-from pipeline.configuration.describing import describe_keys, to_yaml
+from pipeline.configuration.describing import describe_keys, to_arguments, to_yaml
 
-__all__ = ["build_config", "describe_keys", "read_arguments", "to_yaml"]
+__all__ = ["build_config", "describe_keys", "read_arguments", "to_arguments", "to_yaml"]

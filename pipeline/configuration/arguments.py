@@ -5,7 +5,7 @@ Scalars stay the text that was typed, because only a setting's type can tell whe
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import yaml
@@ -22,9 +22,12 @@ _NULLS = ("", "~", "null", "Null", "NULL")
 _PLAIN_TAG = re.compile(r"tag:yaml\.org,2002:(str|int|float|bool|null|timestamp|value|merge|seq|map)")
 
 
-def read_arguments(arguments: Sequence[str]) -> dict[str, Any]:
-    """Later arguments win. `plugins`, which is needed before the rest can be checked, is a list of names if present."""
-    values: dict[str, Any] = {}
+def read_arguments(arguments: Sequence[str], over: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """Later arguments win. `plugins`, which is needed before the rest can be checked, is a list of names if present.
+
+    `over` holds the values to start from.
+    """
+    values = dict(over or {})
     for assigns, run in itertools.groupby(arguments, lambda argument: bool(_ASSIGNMENT.match(argument))):
         for layer in [_read_assignments(list(run))] if assigns else map(_read_file, run):
             values = _merged(values, layer, new_kind_starts_afresh=True)

@@ -1,16 +1,17 @@
 """Configs as text: every key for --help, and the resolved values for --dry-run."""
 
 import inspect
+import json
 import textwrap
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import yaml
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
-from pipeline.settings import Settings, alternatives, choices, implied_kind, item_types, kind_of, members
+from pipeline.settings import Settings, alternatives, choices, flatten, implied_kind, item_types, kind_of, members
 
 _WIDTH = 100
 
@@ -18,6 +19,33 @@ _WIDTH = 100
 def to_yaml(config: Settings) -> str:
     """Every setting, as a file that gives the same config again."""
     return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True, width=float("inf"))
+
+
+def to_arguments(config: Settings, without: Collection[str] = ()) -> list[str]:
+    """The settings that are not the defaults, as key=value arguments that give the same config again."""
+    defaults = {key: _default(field) for key, field in type(config).model_fields.items()}
+    chosen = {key: value for key, value in config if key not in without and value != defaults[key]}
+    # One key's default may follow from another key.
+    implied = type(config).model_validate(chosen)
+    stated = {
+        key: _stated(value)
+        for key, value in config
+        if key not in without and (key in chosen or value != getattr(implied, key))
+    }
+    return [f"{key}={_typed(value)}" for key, value in flatten(stated).items()]
+
+
+def _stated(value: Any) -> Any:
+    """A group of settings as its kind and those keys that are not its defaults."""
+    if not isinstance(value, Settings):
+        return [_stated(each) for each in value] if isinstance(value, tuple) else to_jsonable_python(value)
+    fields = type(value).model_fields
+    return {key: _stated(each) for key, each in value if key == "kind" or each != _default(fields[key])}
+
+
+def _typed(value: Any) -> str:
+    plain = isinstance(value, str) and not value.startswith(tuple("[{\"'")) and value.lower() not in ("", "~", "null")
+    return value if plain else json.dumps(value, ensure_ascii=False)
 
 
 def describe_keys(model: type[Settings], groups: Mapping[str, Sequence[str]] = {}) -> str:

@@ -1,11 +1,13 @@
 """What a folder of results adds up to, and which of its rows are worth showing."""
 
+import bisect
 import json
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from itertools import chain, zip_longest
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -81,9 +83,16 @@ def _badness(row: Row) -> tuple[bool, float, Any]:
     return row["psnr"] is None, -(row["residual"] or 0) if row["psnr"] is None else row["psnr"], row["id"]
 
 
+def _keep_least(rows: list[Row], row: Row, most: int, key: Callable[[Row], Any]) -> None:
+    if len(rows) < most or (rows and key(row) < key(rows[-1])):
+        bisect.insort(rows, row, key=key)
+        del rows[most:]
+
+
 def read_findings(store: RowStore, shown: int, damaged: Mapping[str, str] | None = None) -> ResultStats:
     """Sum up the stored rows. Those in `damaged` count as failed for its causes, although their results are kept."""
     findings, flags, sizes = ResultStats(), Counter[str](), Counter[str]()
+    left_out, examples = Counter[str](), dict[str, str]()
     values: dict[str, dict[str, array[float]]] = defaultdict(lambda: defaultdict(lambda: array("d")))
     first: dict[str, list[Row]] = defaultdict(list)
     for row in store.rows(["id", "status", "error", "residual", "psnr", "ssim", "details"]):
@@ -96,16 +105,17 @@ def read_findings(store: RowStore, shown: int, damaged: Mapping[str, str] | None
         group = group if group in sizes or len(sizes) < MAX_GROUPS else "others"
         row |= {name: details.get(name) for name in ("measurement_psnr", "estimated_noise")} | {"group": group}
         sizes[group] += 1
+        for lost in details.get("left_out", ()):
+            left_out[lost] += 1
+            examples[lost] = min(examples.get(lost, row["id"]), row["id"])
         flags.update(details.get("flags", ()))
         for name in _ROW_METRICS:
             if row[name] is not None:
                 values[group][name].append(row[name])
-        first[group] = sorted([*first[group], row], key=lambda each: each["id"])[:shown]
+        _keep_least(first[group], row, shown, itemgetter("id"))
         if POOR_FIT in details.get("flags", ()):
-            findings.most_flagged.append(row)
-            findings.most_flagged.sort(key=lambda each: (-each["residual"], each["id"]))
-            del findings.most_flagged[LISTED_FAILURES:]
-        findings.worst = sorted([*findings.worst, row], key=_badness)[:WORST]
+            _keep_least(findings.most_flagged, row, LISTED_FAILURES, lambda each: (-each["residual"], each["id"]))
+        _keep_least(findings.worst, row, WORST, _badness)
     for name in _ROW_METRICS:
         everything = np.sort(np.concatenate([[], *(group[name] for group in values.values())]))
         if len(everything):
@@ -130,4 +140,9 @@ def read_findings(store: RowStore, shown: int, damaged: Mapping[str, str] | None
             f"  {flags[OTHER_SIZE]:,} of them are not of the size that the prior knows. "
             "One trained with patches=true suits any."
         )
+    for lost, number in sorted(left_out.items()):
+        which = (
+            f"the copy of {examples[lost]}" if number == 1 else f"{number:,} copies, such as that of {examples[lost]}"
+        )
+        findings.notes.append(f"  Left out of {which}: {lost}.")
     return findings

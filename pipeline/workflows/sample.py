@@ -92,7 +92,7 @@ def sample(config: SampleConfig) -> BatchSummary:
                 config,
                 output,
                 findings,
-                sample_sections(store, findings),
+                lambda: sample_sections(store, findings),
                 model=model.label,
                 plan=plan,
                 stats=stats,

@@ -62,7 +62,7 @@ def test_a_pattern_lists_only_the_folders_that_may_match(monkeypatch):
     for name in ("train-0/a/b.png", "train-1.png", "test/a.png", "trains/a.png"):
         s3(f"patterns/{name}").write(b"x")
     listed, files_below = [], storage.files_below
-    monkeypatch.setattr(storage, "files_below", lambda root: listed.append(root.name) or files_below(root))
+    monkeypatch.setattr(storage, "files_below", lambda root, _: listed.append(root.name) or files_below(root))
     assert list_input(s3("patterns/train-*")).names == ["train-0/a/b.png", "train-1.png"]
     assert listed == ["train-0"]
 

@@ -17,6 +17,7 @@ from pipeline.evaluation.features import DINOV2, Features
 from pipeline.inference.engine.batching import Draw, EncodedImage
 from pipeline.inference.engine.memory_budget import MemoryBudget
 from pipeline.inference.engine.worker import WorkerContext
+from pipeline.inference.tasks.copy_writer import CopyWriter
 from pipeline.inference.tasks.folder_reader import FolderReader, ScanRow
 from pipeline.inference.tasks.records import ResultRows
 from pipeline.inference.tasks.restore_files import RestoreFilesTask
@@ -71,7 +72,7 @@ def test_restoring_files(cuda, tmp_path, damage):
     )
     restorer = ImageRestorer(Auto(steps=1), Blur(sigma=1) if damage == "blur" else None, None, {}, 1, 1, None, 0)
     restorer = replace(restorer, samples=2) if damage == "draws" else restorer
-    task = RestoreFilesTask(FolderReader(folder, folder), folder / "out", restorer, "png", ROWS)
+    task = RestoreFilesTask(FolderReader(folder, folder), {"": restorer}, CopyWriter(folder / "out"), ROWS)
     assert_same_images(on_both(cuda, task, [ScanRow(scan, "", 1)], lambda: load_prior("builtin:photo")))
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from pipeline.cli import main
+from pipeline.configuration import read_arguments
 from tests.infra.files import COMPOSE, CRON_LINE, INFRA, objects
 from tests.support import ROOT
 
@@ -18,19 +19,18 @@ ENTRYPOINTS = {name: job["spec"]["entrypoint"] for name, job in objects("RayJob"
     "crontab": CRON_LINE.partition(" -- ")[2],
     "page": re.search(r"python jobs/.*", PAGE)[0],
 }
-DRY_RUN = ["--dry-run"]
+DRY_RUN = ["input=docs", "--dry-run"]
+"""A dry run looks for its input, and the buckets are made up."""
 
 
 @pytest.mark.parametrize("name", ENTRYPOINTS)
 def test_entrypoint_passes_a_dry_run(name, monkeypatch, capsys):
     monkeypatch.chdir(ROOT)
-    # Should a dry run ever open its input, it must not ask Amazon.
-    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:9")
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     program, script, *arguments = shlex.split(ENTRYPOINTS[name])
     assert (program, Path(script).is_file()) == ("python", True)
+    assert read_arguments(arguments)["input"].startswith("s3://")
     assert main([Path(script).stem, *arguments, *DRY_RUN]) == 0, capsys.readouterr().err
-    assert re.search(r"^input: s3://.*^# Resources: ", capsys.readouterr().out, re.MULTILINE | re.DOTALL)
+    assert re.search(r"^# Resources: ", capsys.readouterr().out, re.MULTILINE)
 
 
 def test_the_cron_lines_job_runs_as_a_script_in_the_compose_head_and_under_a_lock():

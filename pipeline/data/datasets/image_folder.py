@@ -1,26 +1,25 @@
-"""An archive: a folder of image files, their masks, and the names of their restored copies."""
+"""An archive: image files with their masks and sidecars, or the rows of a table of images."""
 
-import hashlib
 import json
 import posixpath
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
-from unicodedata import normalize
+from urllib.parse import quote
 
-from pipeline.data.datasets.sources import MAX_NAME_BYTES, images_among
+from pipeline.data.datasets.mask_names import NO_MASKS, match_masks
+from pipeline.data.datasets.sources import Chunk, climbs_out, image_rows, images_among
 from pipeline.data.images.codec import has_image_extension
-from pipeline.data.images.writer import SUFFIXES
 from pipeline.data.results.manifest import MANIFEST
-from pipeline.data.storage.location import Listing, Location, printable
+from pipeline.data.results.names import without_extension
+from pipeline.data.storage.compact import NumberByName, Packed
+from pipeline.data.storage.location import Listing, Location, Stamp, printable
 from pipeline.errors import Refused
 
-SPREAD = ".spread"
 SHOWN_KINDS = 12
 """Of the files that are skipped, one of each extension is named."""
-_ADDED_BYTES = len(SPREAD) + max(map(len, SUFFIXES.values()))
+_SIDECARS = (".xmp", ".XMP")
 
 
 class ImageFile(NamedTuple):
@@ -28,6 +27,18 @@ class ImageFile(NamedTuple):
     """Its path below the archive."""
     mask: str | None = None
     fault: str | None = None
+    sidecar: str | None = None
+    size: int = 0
+    stamp: str = ""
+    """The sizes and modification times of the file, its mask and its sidecar."""
+    row: tuple[Chunk, int] | None = None
+    """Where it lies, if it is a row of a table."""
+    overrides: str = ""
+    """The settings in which it differs from the job, as JSON."""
+    suspect: bool = False
+    """Whether it is to be done again even if it has not changed."""
+    keeps_old_copy: bool = False
+    """Whether a copy that is there already is set aside, and not overwritten."""
 
     @property
     def id(self) -> str:
@@ -37,127 +48,92 @@ class ImageFile(NamedTuple):
 @dataclass(frozen=True)
 class Archive:
     root: Location
-    scans: list[ImageFile]
+    scans: Packed[ImageFile]
     ignored: int
     """Files that are no images."""
     masks: Location | None = None
     notes: tuple[str, ...] = ()
 
 
-def restored_stem(scan_id: str) -> str:
-    """With a suffix, the restored file's path. A name with no room for one is cut, and a hash keeps it apart."""
-    folder, name = posixpath.split(scan_id)
-    if len(name.encode()) + _ADDED_BYTES <= MAX_NAME_BYTES:
-        return scan_id
-    mark = "~" + hashlib.sha256(name.encode()).hexdigest()[:12]
-    return posixpath.join(
-        folder, name.encode()[: MAX_NAME_BYTES - _ADDED_BYTES - len(mark)].decode(errors="ignore") + mark
-    )
-
-
 def without_outputs(listing: Listing) -> Listing:
-    """Without the folders below it that `restore` wrote, whichever job that was."""
-    outputs = []
+    """Without the folders below it that `restore` or `compare` wrote, whichever job that was."""
+    outputs: tuple[str, ...] = ()
     for name in (name for name in listing.names if name.endswith(f"/{MANIFEST}")):
         with suppress(ValueError, AttributeError):
-            outputs += [name.removesuffix(MANIFEST)] * (
-                json.loads((listing.root / name).read()).get("job") == "restore"
-            )
-    return replace(listing, names=[name for name in listing.names if not name.startswith(tuple(outputs))])
+            if json.loads((listing.root / name).read()).get("job") in ("restore", "compare"):
+                outputs += (name.removesuffix(MANIFEST),)
+    return listing.where(lambda name: not name.startswith(outputs)) if outputs else listing
 
 
-def find_archive(listing: Listing, masks: Listing | None) -> Archive:
-    root, names = listing.root, listing.names
-    if masks:
-        own = {(masks.root / name).path for name in masks.names}
-        names = [name for name in names if (root / name).path not in own]
-    images = images_among(root, names)
-    if not images:
+def find_archive(
+    listing: Listing, masks: Listing | None = None, is_known: Callable[[str], bool] = lambda name: False
+) -> Archive:
+    """A file that `is_known` to be an image is not opened to find that out."""
+    root = listing.root
+    mask_stamps = (
+        NumberByName(((masks.root / name).path, hash(stamp)) for name, stamp in masks.files()) if masks else None
+    )
+    if mask_stamps:
+        listing = listing.where(lambda name: mask_stamps.get((root / name).path) is None)
+    images, skipped = _images(listing, is_known)
+    if not images.names and not masks and (rows := Packed(_table_rows(listing))):
+        return Archive(root, rows, 0)
+    if not images.names:
         raise Refused(
             f"input {root} holds no images and no Parquet. Give a folder of image files, or measurements."
             + (" Its masks do not count." if masks else "")
         )
-    scans, notes = _with_masks(images, masks) if masks else ([ImageFile(name) for name in images], ())
-    kinds = {posixpath.splitext(name)[1].lower(): name for name in sorted(set(names) - set(images), reverse=True)}
-    if kinds:
-        shown = ", ".join(map(printable, sorted(kinds.values())[:SHOWN_KINDS]))
-        notes += (f"Files that are not images are skipped, such as {shown}.",)
-    return Archive(root, _apart(scans), listing.hidden + len(names) - len(images), masks.root if masks else None, notes)
+    matched = match_masks(images.names, masks, masks.one_file) if masks else NO_MASKS
+    sidecars = NumberByName((name, hash(stamp)) for name, stamp in skipped.files() if name.endswith(_SIDECARS))
+    scans = Packed[ImageFile]()
+    for name, stamp in images.files():
+        mask, sidecar = matched.by_image.get(name, matched.for_all), _sidecar(name, sidecars)
+        of_mask = mask_stamps.get((masks.root / mask).path) if masks and mask_stamps and mask else None
+        stamps = f"{stamp[0]} {stamp[1]} {of_mask} {sidecar and sidecars.get(sidecar)}"
+        scans.append(ImageFile(name, mask, matched.faults.get(name), sidecar, stamp[0], stamps))
+    if sidecars:
+        used = NumberByName((scan.sidecar, 0) for scan in scans if scan.sidecar)
+        skipped = skipped.where(lambda name: used.get(name) is None)
+    notes = matched.notes + _skipped_note(skipped.names)
+    return Archive(root, scans, listing.hidden + len(skipped.names), masks.root if masks else None, notes)
 
 
-def _folded(name: str) -> str:
-    """A mask may have been saved on a system that spells names in another way."""
-    return normalize("NFC", name).casefold()
-
-
-def _stem(name: str) -> str:
-    return name.rpartition(".")[0] if has_image_extension(name) else name
-
-
-def _with_masks(images: Sequence[str], listing: Listing) -> tuple[list[ImageFile], tuple[str, ...]]:
-    """The mask of a.jpg is a.jpg, else a.jpg.png or the like, else a.png or the like."""
-    found: dict[str, list[str]] = defaultdict(list)
-    faults: dict[str, str] = {}
-    left = images_among(listing.root, listing.names)
-    for of_image, of_mask in (
-        (str, str),
-        (str, _stem),
-        (_folded, _folded),
-        (_folded, lambda name: _folded(_stem(name))),
-    ):
-        left = _match((each for each in images if each not in found), left, of_image, of_mask, found, faults)
-    for key in (_stem, lambda name: _folded(_stem(name))):
-        left = _match((each for each in images if each not in found), left, key, key, found, faults)
-    if not found:
-        raise Refused(
-            f"masks {listing.root} holds no mask for any image. That of {printable(images[0])} would be "
-            f"{listing.root / printable(_stem(images[0]))}.png."
-        )
-    scans = [ImageFile(name, next(iter(found.get(name, ())), None), faults.get(name)) for name in images]
-    notes = [f"Masks: {len(found):,} of the {len(images):,} images have one."]
-    notes += (
-        [f"Masks that belong to no image are left out ({len(left):,}), such as {printable(left[0])}."] if left else []
+def _images(listing: Listing, is_known: Callable[[str], bool]) -> tuple[Listing, Listing]:
+    """The images, and the other files."""
+    unsure = Packed(
+        name for name in listing.names if not (has_image_extension(name) or name.endswith(_SIDECARS) or is_known(name))
     )
-    return scans, tuple(notes)
+
+    def others() -> Iterator[tuple[str, int]]:
+        for names in map(list, unsure.shards()):
+            yield from ((name, 0) for name in set(names).difference(images_among(listing.root, names)))
+
+    other = NumberByName(others())
+
+    def is_image(name: str) -> bool:
+        return has_image_extension(name) or not (name.endswith(_SIDECARS) or other.get(name) is not None)
+
+    return listing.where(is_image), listing.where(lambda name: not is_image(name))
 
 
-def _match(
-    images: Iterable[str],
-    masks: Sequence[str],
-    of_image: Callable[[str], str],
-    of_mask: Callable[[str], str],
-    found: dict[str, list[str]],
-    faults: dict[str, str],
-) -> list[str]:
-    """Pair images and masks whose keys are equal, and return the unmatched masks."""
-    groups: dict[str, tuple[list[str], list[str]]] = {}
-    for mask in masks:
-        groups.setdefault(of_mask(mask), ([], []))[1].append(mask)
-    for image in list(images) if groups else ():
-        if group := groups.get(of_image(image)):
-            group[0].append(image)
-    for owners, candidates in groups.values():
-        for image in owners:
-            found[image] = candidates
-            if len(owners) > 1 or len(candidates) > 1:
-                rivals = f"the images {' and '.join(owners[:3])}, and the masks {' and '.join(candidates[:3])}"
-                faults[image] = printable(f"its mask is unclear: there are {rivals}. Name it {image}.png")
-    return [mask for owners, candidates in groups.values() if not owners for mask in candidates]
+def _sidecar(name: str, sidecars: NumberByName) -> str | None:
+    """That of a.jpg is a.jpg.xmp, as darktable and digiKam write it, or a.xmp, as Adobe's programs do."""
+    names = (stem + suffix for stem in (name, without_extension(name)) for suffix in _SIDECARS) if sidecars else ()
+    return next((each for each in names if sidecars.get(each) is not None), None)
 
 
-def _apart(scans: Sequence[ImageFile]) -> list[ImageFile]:
-    """Mark as failed each file whose restored copy would take the place of another file, or of a folder."""
-    stems = {restored_stem(scan.id) for scan in scans}
-    folders = {stem[:end] for stem in stems for end, letter in enumerate(stem) if letter == "/"}
-    ids: set[str] = set()
-    result = []
-    for scan in scans:
-        stem = restored_stem(scan.id)
-        if scan.id in ids:
-            raise Refused(f"two files of the input are known as {scan.id}, one by a name that is not UTF-8. Rename it.")
-        ids.add(scan.id)
-        taken = any(stem + kind + suffix in folders for kind in ("", SPREAD) for suffix in SUFFIXES.values())
-        if taken or (stem.endswith(SPREAD) and stem.removesuffix(SPREAD) in stems):
-            scan = scan._replace(fault="its restored copy would have the name of a folder or a spread map. Rename it")
-        result.append(scan)
-    return result
+def _table_rows(listing: Listing) -> Iterator[ImageFile]:
+    stamps: dict[str, Stamp] = dict(listing.files())
+    for chunk, row, name in image_rows(listing):
+        # An id becomes a copy's path, and must not lead out of the output.
+        if climbs_out(name) or "\0" in name or {"", "."} & set(name.split("/")):
+            name = "%" + quote(name, safe="")
+        yield ImageFile(name, stamp="{} {}".format(*stamps[chunk.name]), row=(chunk, row))
+
+
+def _skipped_note(names: Iterable[str]) -> tuple[str, ...]:
+    kinds: dict[str, str] = {}
+    for name in names:
+        if len(kinds) < SHOWN_KINDS:
+            kinds.setdefault(posixpath.splitext(name)[1].lower(), printable(name))
+    return (f"Files that are not images are skipped, such as {', '.join(kinds.values())}.",) if kinds else ()

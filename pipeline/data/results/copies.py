@@ -1,16 +1,17 @@
-"""Finding the rows of an archive whose restored copy has been deleted or cut short."""
+"""Finding the rows of an archive whose restored copy has been deleted, cut short or edited."""
 
 import json
-from collections.abc import Container, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from pipeline.data.datasets.image_folder import restored_stem
 from pipeline.data.images.codec import decode_pages, read_image
-from pipeline.data.images.writer import SUFFIXES
+from pipeline.data.results.manifest import IMAGES
+from pipeline.data.results.names import Naming
 from pipeline.data.results.store import RowStore
-from pipeline.data.storage.location import Location, file_sizes
+from pipeline.data.storage.compact import NumberByName
+from pipeline.data.storage.location import Location, files_below
 from pipeline.data.storage.prefetch import prefetched
 from pipeline.errors import BadRow
 
@@ -18,18 +19,34 @@ _ENDINGS = (b"IEND\xae\x42\x60\x82", b"\xff\xd9")
 """The last bytes of a PNG and of a JPEG."""
 
 
-def lost_copies(store: RowStore, images: Location, ids: Container[str]) -> list[str]:
-    """Those of `ids` that are stored as done, and have no whole copy. A copy that a person has edited is whole."""
-    sizes = file_sizes(images)
+class Copies(NamedTuple):
+    lost: list[str]
+    """The ids that are stored as done, and have no whole copy."""
+    edited: set[str]
+    """Those whose copy is whole, and not of the size that was written. A person has edited it."""
 
-    def lost_id(row: Mapping[str, Any]) -> str | None:
-        names = [name for suffix in SUFFIXES.values() if (name := restored_stem(row["id"]) + suffix) in sizes]
-        details = json.loads(row["details"])
-        whole = (sizes[each] == details.get("bytes") or _is_whole(images / each, details["pages"]) for each in names)
-        return None if any(whole) else row["id"]
 
-    done = (row for row in store.rows(["id", "status", "details"]) if row["status"] == "ok" and row["id"] in ids)
-    return [each for each in prefetched(images, lost_id, done) if each is not None]
+def check_copies(store: RowStore, images: Location, naming: Naming, wanted: Callable[[str], bool]) -> Copies:
+    """By their sizes, for the ids that are `wanted`."""
+    sizes = NumberByName((name, size) for name, (size, _) in files_below(images, stamped=True) if size)
+
+    def differs(row: Mapping[str, Any]) -> bool:
+        size = sizes.get(row["image"]["path"].removeprefix(f"{IMAGES}/"))
+        return size is None or size != json.loads(row["details"]).get("bytes")
+
+    def is_lost(row: Mapping[str, Any]) -> tuple[Mapping[str, Any], bool]:
+        # A person may have saved it in another format.
+        files = (images / name for name in naming.possible(row["id"]) if sizes.get(name))
+        return row, not any(_is_whole(file, json.loads(row["details"])["pages"]) for file in files)
+
+    done = (row for row in store.rows(["id", "status", "details", "image.path"]) if row["status"] == "ok")
+    copies = Copies([], set())
+    for row, lost in prefetched(images, is_lost, (row for row in done if differs(row) and wanted(row["id"]))):
+        if lost:
+            copies.lost.append(row["id"])
+        elif "bytes" in json.loads(row["details"]):
+            copies.edited.add(row["id"])
+    return copies
 
 
 def _is_whole(file: Location, pages: int) -> bool:

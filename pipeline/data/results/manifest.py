@@ -15,6 +15,9 @@ SUMMARY = "summary.json"
 REPORT = "report.html"
 RESULTS = "results"
 IMAGES = "images"
+REPLACED = "replaced"
+FILES, CHECKSUMS, REVIEW, VERIFICATION = "files.csv", "SHA256SUMS", "review.html", "verification.csv"
+OVERRIDES, STAMPS, SUSPECTS = "_overrides.json", "_stamps.bin", "_suspects.json"
 
 
 class Damaged(Refused):

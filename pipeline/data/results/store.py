@@ -1,6 +1,5 @@
 """An output's rows: Parquet parts that hold one row for each id, however often a job is killed and run again."""
 
-import hashlib
 import time
 import uuid
 from collections import defaultdict
@@ -13,7 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.data.results.schemas import check_version, to_table
-from pipeline.data.storage.location import Location
+from pipeline.data.storage.compact import find_key, hashed
+from pipeline.data.storage.location import Location, files_below
 from pipeline.data.storage.parquet import is_parquet, open_parquet, to_parquet
 from pipeline.data.storage.prefetch import prefetched
 from pipeline.errors import Refused
@@ -30,18 +30,11 @@ _Read = tuple[Location, pa.Schema, pa.Table]
 
 
 def id_key(row_id: object) -> bytes:
-    return hashlib.blake2b(str(row_id).encode(errors="surrogatepass"), digest_size=ID_BYTES).digest()
+    return hashed(row_id, ID_BYTES)
 
 
-def _digest_key(digest: str) -> bytes:
-    return hashlib.blake2b(digest.encode(), digest_size=_DIGEST_BYTES).digest()
-
-
-def find_key(records: np.ndarray, key: bytes) -> bytes | None:
-    """What follows `key` in the one of these sorted byte strings that starts with it."""
-    index = np.searchsorted(records, np.array(key, records.dtype))
-    record = records[index : index + 1].tobytes()
-    return record[len(key) :] if record.startswith(key) else None
+def digest_key(digest: str) -> bytes:
+    return hashed(digest, _DIGEST_BYTES)
 
 
 @dataclass(frozen=True)
@@ -54,11 +47,16 @@ class Stored:
 
     def has(self, row_id: object, digest: str) -> bool:
         """Whether this row succeeded, with this input."""
-        return self.finished > 0 and find_key(self.records, id_key(row_id) + _digest_key(digest)) is not None
+        return self.finished > 0 and find_key(self.records, id_key(row_id) + digest_key(digest)) is not None
 
     def succeeded(self, row_id: object) -> bool:
         """Whether this row succeeded, with any input."""
-        return any((find_key(self.records, id_key(row_id)) or b"")[:_DIGEST_BYTES])
+        return self.digest_of(row_id) is not None
+
+    def digest_of(self, row_id: object) -> bytes | None:
+        """The `digest_key` of the input with which this row succeeded."""
+        key = (find_key(self.records, id_key(row_id)) or b"")[:_DIGEST_BYTES] if self.finished else b""
+        return key if any(key) else None
 
     def part_of(self, row_id: object) -> int | None:
         rest = find_key(self.records, id_key(row_id))
@@ -86,6 +84,11 @@ class RowStore:
         """Whether any row has succeeded."""
         return any(row.get("status") != "failed" for row in self.rows(["id", "status"]))
 
+    def fingerprint(self) -> str:
+        """It changes whenever a row comes or goes."""
+        parts = sorted((name, size) for name, (size, _) in files_below(self.folder, stamped=True) if is_parquet(name))
+        return hashed(parts, 16).hex()
+
     def peek(self) -> Stored:
         """What is stored, for a job that does not hold the folder yet."""
         self._index()
@@ -104,6 +107,7 @@ class RowStore:
 
     def _index(self) -> dict[pa.Schema, list[Location]]:
         self._parts: list[Location] = []
+        self.stored = Stored(np.empty(0, f"S{_RECORD_BYTES}"), 0)
         records, finished, by_schema = bytearray(), 0, defaultdict(list)
         for part, schema, table in self._read(["id", self._digest_column, "status"]):
             if schema.field("id").type != self.schema.field("id").type:
@@ -113,7 +117,7 @@ class RowStore:
             by_schema[schema.remove_metadata()].append(part)
             for row in _each_row(table):
                 ok = row.get("status") != "failed"
-                digest = _digest_key(row[self._digest_column] or "") if ok else bytes(_DIGEST_BYTES)
+                digest = digest_key(row[self._digest_column] or "") if ok else bytes(_DIGEST_BYTES)
                 records += id_key(row["id"]) + digest + number
                 finished += ok
         self.stored = Stored(np.frombuffer(records, f"S{_RECORD_BYTES}"), finished)
@@ -144,7 +148,7 @@ class RowStore:
         def read(part: Location) -> _Read:
             with open_parquet(part) as reader:
                 check_version(part, reader.schema_arrow)
-                present = [name for name in columns if name in reader.schema_arrow.names]
+                present = [name for name in columns if name.partition(".")[0] in reader.schema_arrow.names]
                 return part, reader.schema_arrow, reader.read(present, use_threads=False)
 
         return prefetched(self.folder, read, self._all_parts(), PARTS_AT_ONCE)

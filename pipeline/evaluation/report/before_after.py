@@ -1,12 +1,11 @@
 """An archive's report: a part of each picture at full size, before and after."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from math import ceil
 
 import numpy as np
 
-from pipeline.data.datasets.image_folder import ImageFile
 from pipeline.data.images.codec import decode_pages, read_image
 from pipeline.data.images.transforms import resized, to_floats, with_channels
 from pipeline.data.results.store import RowStore
@@ -47,22 +46,22 @@ def _pair(before: np.ndarray, after: np.ndarray, part: tuple[slice, slice]) -> t
     return with_channels(old, len(new)), new
 
 
-def _item(row: Row, original: Location, output: Location, store: RowStore) -> Item:
+def _item(row: Row, original: bytes, output: Location, store: RowStore) -> Item:
     path = store.fetch(row["part"], row["id"], ["image"])["image"]["path"]
-    before, after = (next(decode_pages(read_image(file))).pixels for file in (original, output / path))
+    before, after = (next(decode_pages(content)).pixels for content in (original, read_image(output / path)))
     old, new = _pair(before, after, telling_part(before, after))
     return Item(row["id"], {"Before": old, "After": new}, values_of(row), path)
 
 
 def archive_sections(
-    store: RowStore, findings: ResultStats, root: Location, scans: Mapping[str, ImageFile], output: Location
+    store: RowStore, findings: ResultStats, originals: Mapping[str, Callable[[], bytes]], output: Location
 ) -> list[Section]:
     def items(rows: list[Row]) -> list[Item]:
         made = []
         # A file of an earlier run may have left the archive, or have changed.
-        for row in (row for row in rows if row["id"] in scans):
+        for row in (row for row in rows if row["id"] in originals):
             with suppress(BadRow, FileNotFoundError, PermissionError):
-                made.append(_item(row, root / scans[row["id"]].name, output, store))
+                made.append(_item(row, originals[row["id"]](), output, store))
         return made
 
     flagged = findings.most_flagged[:WORST]

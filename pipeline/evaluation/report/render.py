@@ -5,7 +5,7 @@ import hashlib
 import io
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.resources import files
 
 import jinja2
@@ -76,6 +76,8 @@ class Report:
     failures: Sequence[tuple[str, str]] = ()
     failed: int = 0
     config: str = ""
+    links: Mapping[str, str] = field(default_factory=dict)
+    """Files beside the page, and what each is."""
 
 
 def render(report: Report) -> str:

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import ray
 
-from pipeline.data.results.store import Stored, find_key
+from pipeline.data.results.store import Stored
+from pipeline.data.storage.compact import find_key
 from pipeline.inference.engine.batching import Reader, ReaderContext, row_key
 from pipeline.runtime.cluster.events import EventQueue
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,18 +12,19 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.data.datasets.image_folder import SPREAD, restored_stem
 from pipeline.data.datasets.masks import with_masks
 from pipeline.data.images.page import Page
-from pipeline.data.images.writer import SUFFIXES, FileFormat, PageWithProvenance, encode_pages
-from pipeline.data.results.manifest import IMAGES
+from pipeline.data.images.writer import Origin, PageWithProvenance
+from pipeline.data.results.stamps import stamp_of
 from pipeline.data.results.std_map import spread_map
-from pipeline.data.storage.location import Location
 from pipeline.errors import BadRow
+from pipeline.evaluation.review.previews import amount_changed
 from pipeline.inference.engine.worker import OverlappingTask, Record, WorkerContext
+from pipeline.inference.tasks.copy_writer import CopyWriter, Source
 from pipeline.inference.tasks.folder_reader import FolderReader, ScanRow
 from pipeline.inference.tasks.records import ResultRows
 from pipeline.inference.tasks.restore_image import ImageRestorer
+from pipeline.inverse.noise import Gaussian
 from pipeline.inverse.solve import part_of
 from pipeline.version import __version__
 
@@ -42,89 +43,96 @@ def _one_ahead(pages: Iterator[MaskedPage]) -> Iterator[MaskedPage]:
         waiting += islice(pages, 1)
 
 
+def _does_nothing(restorer: ImageRestorer) -> bool:
+    return restorer.operator is None and (restorer.noise == Gaussian(sigma=0) or not restorer.strength)
+
+
 @dataclass(frozen=True)
 class RestoreFilesTask(OverlappingTask):
     originals: FolderReader
-    output: Location
-    restorer: ImageRestorer
-    format: FileFormat
+    restorers: Mapping[str, ImageRestorer]
+    """By `ImageFile.overrides`."""
+    copies: CopyWriter
     results: ResultRows
 
     def __call__(self, rows: Sequence[ScanRow], context: WorkerContext) -> list[Record]:
         results = []
         for done, row in enumerate(rows):
             own = replace(context, on_progress=part_of(context.on_progress, done, len(rows)))
-            content, mask, digest = self.originals.read(row.scan)
-            row = replace(row, digest=digest)
+            content, mask, sidecar, sha256, digest = self.originals.read(row.scan, row.content)
+            row, restorer = replace(row, digest=digest), self.restorers[row.scan.overrides]
+            source = self.copies.source(Origin(row.id, sha256, sidecar), content, _does_nothing(restorer) and not mask)
             with ExitStack() as held:
-                pages = _one_ahead(with_masks(content, mask, partial(self._admit, held)))
+                pages = _one_ahead(with_masks(content, mask, partial(self._admit, restorer, held)))
                 del content, mask
                 try:
-                    results.append(self._restore(row, pages, own))
+                    results.append(self._restore(row, source, pages, restorer, own))
                 except BadRow as error:
                     results.append(self.failed(row, str(error)))
         return results
 
-    def _admit(self, held: ExitStack, height: int, width: int) -> None:
+    def _admit(self, restorer: ImageRestorer, held: ExitStack, height: int, width: int) -> None:
         """Before a page is decoded. A small file may hold a large picture, which then waits for any other to end."""
-        self.restorer.check_size(height, width)
+        restorer.check_size(height, width)
         if height * width > LARGE_PIXELS:
             held.enter_context(_ONE_LARGE_PICTURE)
 
-    def _restore(self, row: ScanRow, pages: Iterator[MaskedPage], context: WorkerContext) -> Record:
+    def _restore(
+        self, row: ScanRow, source: Source, pages: Iterator[MaskedPage], restorer: ImageRestorer, context: WorkerContext
+    ) -> Record:
         if row.scan.fault:
             raise BadRow(row.scan.fault)
         page_details: list[dict[str, Any]] = []
         spreads: list[PageWithProvenance] = []
+        pictures: dict[str, bytes] = {}
 
         def restored(page: Page, observed: np.ndarray | None) -> PageWithProvenance:
             # Each page gets its own random stream. The first uses the file's id, as a file of one page does.
             name = f"{row.id}#{len(page_details)}" if page_details else row.id
-            restored_image = context.compute(lambda: self.restorer(name, page.pixels, observed, context))
-            page_details.append(
-                restored_image.details | {"residual": restored_image.residual, "pixels": page.pixels[0].size}
-            )
-            if restored_image.spread is not None:
-                picture, largest = spread_map(restored_image.spread)
+            result = context.compute(lambda: restorer(name, page.pixels, observed, context))
+            after, (height, width) = page.showing(result.pixels), result.pixels.shape[1:]
+            details = result.details | {"residual": result.residual, "pixels": page.pixels[0].size}
+            details |= {"changed": amount_changed(page.pixels, result.pixels), "size": [width, height]}
+            if not page_details:
+                files, details["previews"] = self.copies.previews(source, page, after, observed)
+                pictures.update(files)
+            if result.spread is not None:
+                picture, largest = spread_map(result.spread)
                 spreads.append(
                     PageWithProvenance(Page(picture), f"Standard deviation over the draws. White is {largest:.6g}.")
                 )
-                page_details[-1] |= {"samples": self.restorer.samples, "spread": {"max": largest}}
-            return PageWithProvenance(page.showing(restored_image.pixels), self._record(restored_image.details))
+                details |= {"samples": restorer.samples, "spread": {"max": largest}}
+            page_details.append(details)
+            return PageWithProvenance(after, self._record(restorer, result.details))
 
-        kind, file = encode_pages(starmap(restored, pages), self.format)
-        stem = f"{IMAGES}/{restored_stem(row.id)}"
-        path = self._write(stem, kind, file)
+        copy = self.copies.encoded(source, starmap(restored, pages))
+        path = self.copies.write(row.scan, source, copy, pictures)
         if spreads:
-            page_details[0]["spread"]["path"] = self._write(stem + SPREAD, *encode_pages(iter(spreads), "png"))
+            page_details[0]["spread"] |= self.copies.write_spread(row.scan, spreads)
         details = page_details[0] | {
             "pages": len(page_details),
             "pixels": sum(each["pixels"] for each in page_details),
+            "changed": max(each["changed"] for each in page_details),
             "flags": sorted({flag for each in page_details for flag in each["flags"]}),
-            "seed": self.restorer.seed,
-            "bytes": len(file),
-            "sha256": hashlib.sha256(file).hexdigest(),
+            "seed": restorer.seed,
+            "bytes": len(copy.content),
+            "sha256": hashlib.sha256(copy.content).hexdigest(),
+            "original": {"sha256": source.origin.sha256, "linked": source.linked},
+            **({"left_out": copy.left_out} if copy.left_out else {}),
+            **({"overrides": json.loads(row.scan.overrides)} if row.scan.overrides else {}),
         }
-        image = {"bytes": file if len(file) <= MAX_INLINE_BYTES and len(page_details) == 1 else None, "path": path}
+        inline = len(copy.content) <= MAX_INLINE_BYTES and len(page_details) == 1
+        image = {"bytes": copy.content if inline else None, "path": path}
         residual = max(each.pop("residual") for each in page_details)
         details.pop("residual")
-        return self.results.cells(row, details) | {"status": "ok", "image": image, "residual": residual}
+        cells = {"status": "ok", "image": image, "residual": residual, "stamp": stamp_of(row.scan)}
+        return self.results.cells(row, details) | cells
 
-    def _record(self, details: dict[str, Any]) -> str:
-        restorer = self.restorer
+    def _record(self, restorer: ImageRestorer, details: dict[str, Any]) -> str:
         settings = {key: details[key] for key in ("solver", "operator", "noise", "flags")}
         settings |= {"strength": restorer.strength, "samples": restorer.samples, "seed": restorer.seed}
         record = json.dumps({"model": self.results.model, **settings})
         return f"Restored by scorepipe {__version__} with a diffusion prior, which can invent detail. {record}"
-
-    def _write(self, stem: str, kind: FileFormat, content: bytes) -> str:
-        path = stem + SUFFIXES[kind]
-        (self.output / path).write(content)
-        # A copy in another format was made of an earlier file of this name, and would be taken for this one's.
-        for file in (self.output / (stem + suffix) for other, suffix in SUFFIXES.items() if other != kind):
-            if file.is_file():
-                file.discard()
-        return path
 
     def failed(self, row: ScanRow, cause: str) -> Record:
         return self.results.failed(row, f"{row.id}: {cause}")

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model_validator
 
+from pipeline.data.storage.location import Location, list_input
 from pipeline.runtime.cluster.resources import Device, Engine, Plan, Precision, plan_resources
-from pipeline.runtime.console import count, quiet, without_secrets
+from pipeline.runtime.console import count, log, quiet, without_secrets
 from pipeline.runtime.plugins import import_plugins
 from pipeline.runtime.signals import terminable
 from pipeline.settings import Settings
@@ -29,6 +30,7 @@ MODEL = (
     "builtin:photo, models:/name@alias, models:/name/3, runs:/RUN/step-N, hf://owner/repo, a folder, or ADM weights."
 )
 IMAGES = "Images: a folder, Parquet in the Hugging Face layout, WebDataset tars, or a pattern such as data/train-*."
+_INPUT_KEYS = ("input", "training", "holdout", "validation", "masks", "mask", "kernel", "overrides")
 SHOWN_FAILURES = 5
 ROWS_FAILED = 3
 
@@ -53,6 +55,19 @@ class Config(Settings):
 
     def describe_plan(self) -> str:
         return "this process alone"
+
+    def inputs(self) -> dict[str, str]:
+        """The places that must exist before the job starts, by their keys."""
+        return {key: value for key, value in self if key in _INPUT_KEYS and isinstance(value, str)}
+
+    def check_inputs(self) -> None:
+        """For a dry run, which may be made on a machine that cannot reach the job's object store."""
+        for key, text in self.inputs().items():
+            try:
+                if not (place := Location.parse(text, key)).exists():
+                    list_input(place, key=key)
+            except OSError as error:
+                log(f"Whether {key} exists is not known, since its storage did not answer: {error}")
 
 
 class RayConfig(Config):

@@ -53,6 +53,20 @@ class Output:
     def is_new(self) -> bool:
         return not self._earlier
 
+    def began_with(self, feature: str) -> bool:
+        """Whether a version that had this feature began the output. A new output records that one did."""
+        if self.is_new or self._earlier.get(feature):
+            self._additions[feature] = True
+        return feature in self._additions
+
+    def noted(self, key: str) -> Any:
+        return self._record.get(key)
+
+    def note(self, key: str, value: Any) -> None:
+        """Within `claimed`: keep a value for the next run."""
+        self._record[key] = value
+        self._write_manifest()
+
     def external(self, text: str, key: str) -> Location:
         """Parse a place that the job reads, and refuse it if it lies inside the output."""
         source = Location.parse(text, key)

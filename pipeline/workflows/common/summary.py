@@ -1,11 +1,11 @@
 """The end of a batch job: summary.json, report.html, MLflow, and the last lines on the terminal."""
 
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 
 from pipeline.configuration import to_yaml
-from pipeline.data.results.manifest import REPORT, RESULTS, SUMMARY, read_json, write_json
+from pipeline.data.results.manifest import FILES, REPORT, RESULTS, REVIEW, SUMMARY, read_json, write_json
 from pipeline.data.storage.location import Location
 from pipeline.evaluation.findings import LABELS, ResultStats
 from pipeline.evaluation.report.render import Metric, Report, Section, render
@@ -50,13 +50,14 @@ class SummaryNotes:
     left: int = 0
     """The number of rows that `limit` left out."""
     seconds_left: float | None = None
+    review: Location | None = None
 
     def lines(self) -> list[str]:
         lines = [f"  Skipped {count(self.ignored, 'file')} of other kinds."] if self.ignored else []
         if self.left and self.seconds_left is not None:
             rest = f"  The other {self.left:,} will take about {duration(self.seconds_left)}."
             lines.append(f"{rest} The same command without limit goes on from here.")
-        return lines + ([f"Images:  {self.images}"] if self.images else [])
+        return lines + ([f"Images:  {self.images}", f"Review:  {self.review}"] if self.images else [])
 
 
 def headline(verb: str, noun: str, stats: RunStats, ok: int, seconds: float) -> str:
@@ -90,7 +91,7 @@ def publish(
     config: RayConfig,
     output: Output,
     findings: ResultStats,
-    sections: Sequence[Section],
+    sections: Callable[[], Sequence[Section]],
     *,
     model: str,
     plan: Plan,
@@ -120,7 +121,10 @@ def publish(
             replace(group, values={LABELS[name][0]: value for name, value in group.values.items()})
             for group in findings.groups
         ]
-        report = Report(f"scorepipe {job}", facts, metrics, groups, sections, findings.failures, findings.failed, yaml)
+        report = Report(
+            f"scorepipe {job}", facts, metrics, groups, sections(), findings.failures, findings.failed, yaml
+        )
+        report = replace(report, links={REVIEW: "Review every file", FILES: "List of files"} if remarks.review else {})
         page.write(render(report).encode())
         content = {
             "job": job,

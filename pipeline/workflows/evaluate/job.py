@@ -136,7 +136,7 @@ def evaluate(config: EvaluateConfig) -> BatchSummary:
                 config,
                 output,
                 findings,
-                sections,
+                lambda: sections,
                 model=model.label,
                 plan=plan,
                 stats=stats,

@@ -1,9 +1,11 @@
 """The keys of `restore`."""
 
+import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PositiveInt
+from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
+from pipeline.data.images.writer import Compression
 from pipeline.inverse.noise import AnyNoise
 from pipeline.inverse.operators import AnyOperator
 from pipeline.inverse.solvers import AnySolver, Auto
@@ -15,7 +17,26 @@ from pipeline.workflows.common.operator_files import KERNEL
 
 def _spelt(name: Any) -> Any:
     name = name.strip().lower().removeprefix(".") if isinstance(name, str) else name
-    return "jpeg" if name == "jpg" else "tiff" if name == "tif" else name
+    return {"jpg": "jpeg", "tif": "tiff", "jpeg2000": "jp2"}.get(name, name) if isinstance(name, str) else name
+
+
+REPAIRS = ("noise",)
+"""The kinds of damage that are found unaided."""
+
+
+def _repairs(value: Any) -> Any:
+    """A list, as people also type it in a spreadsheet's cell, or all, or none."""
+    if not isinstance(value, str | list | tuple):
+        return value
+    words = set(re.findall(r"[^\s,;+]+", (value if isinstance(value, str) else " ".join(map(str, value))).lower()))
+    if words in ({"all"}, {"none"}):
+        return REPAIRS if "all" in words else ()
+    for word in sorted(words - set(REPAIRS)):
+        raise ValueError(
+            f'"{word:.40}" is not found unaided. Give a list from {", ".join(REPAIRS)}, or all, or none. '
+            "For dust, set masks, and for blur, operator or kernel"
+        )
+    return tuple(each for each in REPAIRS if each in words)
 
 
 class RestoreConfig(BatchConfig):
@@ -30,15 +51,36 @@ class RestoreConfig(BatchConfig):
         None, description="Unless a row names its own. In an archive, it is by default estimated for each image."
     )
     strength: float = Field(1.0, ge=0, le=100, description="Multiplies the noise level. 0.5 keeps more grain, 2 less.")
+    repair: Annotated[tuple[Literal["noise"], ...], BeforeValidator(_repairs)] = Field(
+        ("noise",),
+        description="The damage to look for in an archive, or all, or none. Damage that is stated is undone too.",
+    )
+    overrides: PathOrUri | None = Field(
+        None, description="A CSV file with a column path, and one for each setting that some files are to have."
+    )
     masks: PathOrUri | None = Field(
-        None, description="A folder that mirrors the archive, white where an image is damaged."
+        None, description="A folder that mirrors the archive, or one file for all: white where an image is damaged."
     )
     kernel: PathOrUri | None = Field(None, description=f"{KERNEL} It serves a whole archive.")
     samples: int = Field(
         1, ge=1, le=10_000, description="Draws for each row. With several, the result is their mean, with a spread map."
     )
-    format: Annotated[Literal["png", "tiff", "jpeg", "tensor"], BeforeValidator(_spelt)] = Field(
-        "png", description="Of an archive's files: png, tiff or jpeg. For measurements: png, or tensor for floats."
+    format: Annotated[Literal["png", "tiff", "jpeg", "jp2", "same", "tensor"], BeforeValidator(_spelt)] = Field(
+        "png",
+        description="Of an archive's copies. same keeps each original's. For measurements: png, or tensor for floats.",
+    )
+    names: Literal["suffixed", "same"] = Field(
+        "suffixed",
+        description="The copy of a.tif is a.tif.png, or with same, a.tif. same also makes format=same the default.",
+    )
+    compression: Compression = Field("deflate", description="Of TIFF copies. All are lossless.")
+    previews: Literal["auto", "all", "none"] = Field(
+        "auto",
+        description="Pictures for review.html. auto stores full-size ones only of files that a browser cannot open.",
+    )
+    recheck: bool = Field(
+        True,
+        description="Read every finished file to see if it has changed. false trusts its size and modification time.",
     )
     batch_size: PositiveInt | Literal["auto"] = Field("auto", description="Rows that a worker solves at once.")
     tile: int | None = Field(
@@ -48,10 +90,16 @@ class RestoreConfig(BatchConfig):
         None, description="Only the first so many rows, and an estimate for the rest. A later run goes on from there."
     )
 
+    @model_validator(mode="before")
+    @classmethod
+    def _same_names_keep_the_format(cls, values: Any) -> Any:
+        return {"format": "same"} | values if isinstance(values, dict) and values.get("names") == "same" else values
+
     def result_settings(self) -> dict[str, Any]:
         """The settings that affect results. Unused ones are left out, so that older outputs still match."""
-        keys = {"solver", "operator", "noise", "samples", "format", "seed"}
-        used = {"strength": self.strength if self.strength != 1 else None, "masks": True if self.masks else None}
-        return self.model_dump(mode="json", include=keys) | {
-            key: value for key, value in used.items() if value is not None
-        }
+        always, if_set = (
+            {"solver", "operator", "noise", "samples", "format", "seed"},
+            {"strength", "repair", "names", "compression"},
+        )
+        settings = self.model_dump(mode="json", include=always) | ({"masks": True} if self.masks else {})
+        return settings | self.model_dump(mode="json", include=if_set, exclude_defaults=True)

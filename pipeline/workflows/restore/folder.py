@@ -1,68 +1,98 @@
-"""What `restore` does for a folder of image files."""
+"""What `restore` does for an archive."""
 
 import json
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
+from itertools import islice
 
 import pyarrow as pa
-import torch
 
-from pipeline.data.datasets.image_folder import find_archive, without_outputs
+from pipeline.data.datasets.image_folder import Archive, ImageFile, find_archive, without_outputs
 from pipeline.data.images.codec import pixel_count
-from pipeline.data.results.copies import lost_copies
-from pipeline.data.results.manifest import IMAGES
+from pipeline.data.results.collisions import TAKEN, blocked_files, refuse_collisions
+from pipeline.data.results.copies import check_copies
+from pipeline.data.results.manifest import IMAGES, RESULTS, REVIEW
+from pipeline.data.results.names import Naming
 from pipeline.data.results.schemas import result_schema
+from pipeline.data.results.stamps import Stamps
 from pipeline.data.results.store import RowStore, Stored
-from pipeline.data.storage.location import Listing, list_input
-from pipeline.errors import BadRow, Refused
+from pipeline.data.results.suspects import read_suspects, write_suspects
+from pipeline.data.storage.compact import NumberByName, Packed
+from pipeline.data.storage.location import Listing, list_input, printable
+from pipeline.errors import Refused
 from pipeline.evaluation.findings import ResultStats
 from pipeline.evaluation.report.before_after import archive_sections
 from pipeline.evaluation.report.render import Section
 from pipeline.inference.engine.batching import Batching, Reader
 from pipeline.inference.engine.worker import BatchTask, Record
+from pipeline.inference.tasks.copy_writer import CopyWriter
 from pipeline.inference.tasks.folder_reader import FolderReader
-from pipeline.inference.tasks.problems import implied_operator
 from pipeline.inference.tasks.records import ResultRows
 from pipeline.inference.tasks.restore_files import RestoreFilesTask
-from pipeline.inference.tasks.restore_image import ImageRestorer
 from pipeline.networks.prior import PriorConfig
 from pipeline.runtime.console import log
 from pipeline.workflows.common.moved_input import COMPARED_ROWS, Digests
-from pipeline.workflows.common.operator_files import digests, read_given
+from pipeline.workflows.common.operator_files import digests
 from pipeline.workflows.common.output_dir import Output
 from pipeline.workflows.common.summary import SummaryNotes
 from pipeline.workflows.restore.config import RestoreConfig
+from pipeline.workflows.restore.inventory import write_inventory
+from pipeline.workflows.restore.overrides import Overrides
+from pipeline.workflows.restore.pending import Pending
 
-SHARD_ROWS = 512
 MEASURED_HEADERS = 200
+
+
+def open_archive(config: RestoreConfig, listing: Listing, output: Output, stored: Stored | None = None) -> Archive:
+    """The input's images with the job's masks."""
+    masks = None
+    if config.masks:
+        masks = without_outputs(
+            list_input(output.external(config.masks, "masks"), output.folder, "masks", stamped=True)
+        )
+    archive = find_archive(listing, masks, lambda name: bool(stored and stored.succeeded(printable(name))))
+    if config.format == "tensor":
+        raise Refused(f"format=tensor is for measurements, but {archive.root} is an archive. Use png, tiff or jpeg.")
+    return archive
 
 
 class ArchiveInput:
     def __init__(self, config: RestoreConfig, listing: Listing, output: Output) -> None:
-        self._config, self._folder, self._pixels = config, output.folder, 0
-        masks = config.masks and without_outputs(
-            list_input(output.external(config.masks, "masks"), output.folder, "masks")
-        )
-        self._archive = archive = find_archive(listing, masks or None)
-        if config.format == "tensor":
-            raise Refused(
-                f"format=tensor is for measurements, but {archive.root} is an archive. Use png, tiff or jpeg."
-            )
+        self._config, self._output, self._folder = config, output, output.folder
+        self.store = store = RowStore(output.folder / RESULTS, result_schema(pa.string()), "input_digest")
+        self._archive = archive = open_archive(config, listing, output, None if config.recheck else store.peek())
         if output.is_new and (self._folder / IMAGES).exists():
             raise Refused(f"output {self._folder} already holds {IMAGES}, which is not ours. Choose another output.")
-        self._format, self._scans = config.format, archive.scans[: config.limit]
-        self._originals, self._restorer = FolderReader(archive.root, archive.masks), _restorer(config)
-        self.count, self.schema, self.settings = (
-            len(self._scans),
-            result_schema(pa.string()),
-            digests(self._restorer.given),
-        )
+        self._naming = Naming(config.names == "same", config.format)
+        self._blocked = blocked_files(archive.scans, self._naming)
+        self._overrides = Overrides(config, self._folder)
+        self._overrides.read((scan.id for scan in archive.scans), archive.root)
+        self._originals = FolderReader(archive.root, archive.masks, output.began_with("sidecars"))
+        self.count = min(len(archive.scans), config.limit or len(archive.scans))
+        self.settings = digests(self._overrides.restorers[""].given)
         self.damaged: dict[str, str] = {}
         """Why each original that was restored before has failed now."""
         self.seen_by_workers = {"input": archive.root} | ({"masks": archive.masks} if archive.masks else {})
+        self._pixels = 0
 
-    def prepare(self, store: RowStore, card: PriorConfig) -> None:
+    def check(self) -> None:
+        """What can be refused only once the output is known to have these settings."""
+        if self._naming.same_names:
+            done = (row["id"] for row in self.store.rows(["id", "status"]) if row["status"] == "ok")
+            refuse_collisions((scan.id for scan in self._archive.scans), done, self._naming)
+
+    def _scans(self) -> Iterator[ImageFile]:
+        for scan in map(self._overrides.applied, self._archive.scans):
+            yield scan._replace(fault=TAKEN) if scan.id in self._blocked else scan
+
+    def digests(self, stored: Stored) -> Digests:
+        """The checksums of some files that were done before, from all over the archive."""
+        done = Packed(scan for scan in self._scans() if stored.succeeded(scan.id))
+        return ((scan.id, self._originals.read(scan).digest) for scan in done[:: len(done) // COMPARED_ROWS + 1])
+
+    def prepare(self, card: PriorConfig) -> Pending:
         for note in self._archive.notes:
             log(note)
         if not card.patches:
@@ -70,60 +100,85 @@ class ArchiveInput:
                 f"This prior only knows whole images of {card.size[1]}×{card.size[0]}, and suits no other size. "
                 "builtin:photo, or one trained with patches=true, suits any."
             )
+        store, self._stamps, self._suspects = self.store, Stamps(self._folder), read_suspects(self._folder)
+        self._overrides.remember()
         if self.count == len(self._archive.scans):
             store.forget_failures()
-        store.forget(lost_copies(store, self._folder / IMAGES, {scan.id for scan in self._scans}))
+        edited = self._forget_lost_copies()
+        self._pending, known = Packed[ImageFile](), 0
+        for scan in islice(self._scans(), self.count):
+            if suspect := scan.id in self._suspects:
+                scan = scan._replace(suspect=True)
+            if self._config.recheck or suspect or scan.fault or not self._stamps.unchanged(scan, store.stored):
+                self._pending.append(scan._replace(keeps_old_copy=True) if suspect or scan.id in edited else scan)
+                known += store.stored.succeeded(scan.id)
+        return Pending(len(self._pending), replace(store.stored, finished=known))
 
-    def digests(self, stored: Stored) -> Digests:
-        """The checksums of some files that were done before, from all over the archive."""
-        done = [scan for scan in self._archive.scans if stored.succeeded(scan.id)]
-        return ((scan.id, self._originals.read(scan)[2]) for scan in done[:: len(done) // COMPARED_ROWS + 1])
+    def _forget_lost_copies(self) -> set[str]:
+        """Gives the ids of the copies that a person has edited."""
+        present: list[NumberByName] = []
+
+        def is_present(scan_id: str) -> bool:
+            # Built only if a copy is amiss, which is rare.
+            present[:] = present or [NumberByName((scan.id, 0) for scan in islice(self._archive.scans, self.count))]
+            return present[0].get(scan_id) is not None
+
+        copies = check_copies(self.store, self._folder / IMAGES, self._naming, is_present)
+        self.store.forget(copies.lost)
+        return copies.edited
 
     def readers(self, batching: Batching) -> list[Reader]:
-        starts = range(0, self.count, SHARD_ROWS)
-        return [partial(self._originals.pending, batching, self._scans[start : start + SHARD_ROWS]) for start in starts]
+        return [partial(self._originals.pending, batching, shard) for shard in self._pending.shards()]
 
     def work(self, model: str) -> BatchTask:
-        return RestoreFilesTask(self._originals, self._folder, self._restorer, self._format, ResultRows(model, "png"))
+        config, on_disk = self._config, not (self._archive.root.scheme or self._folder.scheme)
+        linked = on_disk and not self._archive.scans[0].row
+        copies = CopyWriter(self._folder, self._naming, config.compression, config.previews, linked)
+        return RestoreFilesTask(self._originals, self._overrides.restorers, copies, ResultRows(model, "png"))
 
-    def keep(self, store: RowStore, rows: Sequence[Record]) -> None:
+    def keep(self, rows: Sequence[Record]) -> None:
         """Store the rows. A failure never replaces a success, whose copy may be the last intact picture."""
-        self._pixels += sum(json.loads(row["details"]).get("pixels", 0) for row in rows)
         for row in rows:
-            if row["status"] == "failed" and store.stored.succeeded(row["id"]):
+            if row["status"] == "ok":
+                self._pixels += json.loads(row["details"])["pixels"]
+                self._stamps.add(row["stamp"], row["input_digest"])
+                self._suspects.discard(row["id"])
+            elif self.store.stored.succeeded(row["id"]):
                 self.damaged[row["id"]] = f"{row['error'].rstrip('.')}. Its copy from an earlier run is kept"
-        store.add([row for row in rows if row["id"] not in self.damaged])
+        self.store.add([row for row in rows if row["id"] not in self.damaged])
 
-    def sections(self, store: RowStore, findings: ResultStats) -> list[Section]:
-        scans = {scan.id: scan for scan in self._archive.scans}
-        return archive_sections(store, findings, self._archive.root, scans, self._folder)
+    def save_progress(self) -> None:
+        """However the run ends."""
+        self.store.flush()
+        self._stamps.save()
+        write_suspects(self._folder, self._suspects)
+
+    def finish(self) -> None:
+        """Every file that was to be looked at has been."""
+        if self._pending:
+            stored, self._pending = self.store.peek(), Packed()
+            sound = (
+                scan
+                for number, scan in enumerate(self._scans())
+                if (scan.id not in self.damaged if number < self.count else self._stamps.unchanged(scan, stored))
+            )
+            self._stamps.replace(sound, stored)
+        write_inventory(self._config, self._output, self.store, self._archive.root, self.damaged)
+
+    def sections(self, findings: ResultStats) -> list[Section]:
+        wanted = {row["id"] for row in (*findings.first, *findings.most_flagged)}
+        scans = {scan.id: scan._replace(mask=None, sidecar=None) for scan in self._archive.scans if scan.id in wanted}
+        originals = {name: partial(self._content, scan) for name, scan in scans.items()}
+        return archive_sections(self.store, findings, originals, self._folder)
+
+    def _content(self, scan: ImageFile) -> bytes:
+        return self._originals.read(scan).content
 
     def remarks(self, seconds: float, rows: int) -> SummaryNotes:
         """Time goes by pixels, and an archive's first files may be unlike the rest, so those are looked at."""
-        rest, estimate = self._archive.scans[self.count :], None
-        if rest and self._pixels:
-            sample = rest[:: len(rest) // MEASURED_HEADERS + 1]
+        left, estimate = len(self._archive.scans) - self.count, None
+        if left and self._pixels:
+            sample = self._archive.scans[self.count :: left // MEASURED_HEADERS + 1]
             sizes = [size for scan in sample if (size := pixel_count(self._archive.root / scan.name))]
-            estimate = seconds / self._pixels * statistics.mean(sizes or [self._pixels / rows]) * len(rest)
-        return SummaryNotes(self._folder / IMAGES, self._archive.ignored, len(rest), estimate)
-
-
-def _restorer(config: RestoreConfig) -> ImageRestorer:
-    """Refuse at once what would fail every file."""
-    given = {"kernel": read_given("kernel", config.kernel)} if config.kernel else {}
-    operator = config.operator or implied_operator(set(given))
-    needs = set(operator.needs())
-    if "kernel" in given.keys() - needs:
-        raise Refused(f"kernel is set, but this {operator.kind} operator would not use it. Leave out one of the two.")
-    remedies = {"kernel": "Set operator.sigma, or kernel=FILE.", "mask": "Set masks=FOLDER."}
-    for name in sorted(needs - given.keys() - ({"mask"} if config.masks else set())):
-        remedy = remedies.get(name, "An archive has none: store measurements in Parquet.")
-        raise Refused(f"the operator {operator.kind} needs a {name}. {remedy}")
-    try:
-        operator.check({"mask": torch.ones(1, 1)} | {name: torch.tensor(values) for name, values in given.items()})
-    except BadRow as error:
-        raise Refused(f"kernel {config.kernel}: {error}") from error
-    stated = operator if config.operator or given else None
-    return ImageRestorer(
-        config.solver, stated, config.noise, given, config.strength, config.samples, config.tile, config.seed
-    )
+            estimate = seconds / self._pixels * statistics.mean(sizes or [self._pixels / rows]) * left
+        return SummaryNotes(self._folder / IMAGES, self._archive.ignored, left, estimate, self._folder / REVIEW)

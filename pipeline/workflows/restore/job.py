@@ -3,12 +3,11 @@
 import time
 
 from pipeline.data.datasets.image_folder import without_outputs
-from pipeline.data.results.manifest import RESULTS
-from pipeline.data.results.store import RowStore
 from pipeline.data.storage.location import list_input
 from pipeline.evaluation.findings import read_findings
 from pipeline.inference.engine.batching import Batching
 from pipeline.inference.engine.pool import run_pool
+from pipeline.inference.engine.pool_job import RunStats
 from pipeline.inverse.plan import PLAN_VERSION
 from pipeline.inverse.solvers import Auto
 from pipeline.runtime.console import ProgressBar
@@ -23,39 +22,52 @@ from pipeline.workflows.restore.parquet import MeasurementInput, holds_measureme
 SHOWN = 12
 
 
+def _source(config: RestoreConfig, output: Output) -> ArchiveInput | MeasurementInput:
+    listing = without_outputs(list_input(output.read_from(config.input), output.folder, stamped=True))
+    return (
+        MeasurementInput(config, listing, output)
+        if holds_measurements(listing)
+        else ArchiveInput(config, listing, output)
+    )
+
+
 def restore(config: RestoreConfig) -> BatchSummary:
     """Restore a folder of image files, or reconstruct measurements in Parquet. A rerun does what is left."""
     began = time.monotonic()
     with started(config) as cluster:
         output = Output(config.output, "restore")
-        listing = without_outputs(list_input(output.read_from(config.input), output.folder))
-        source = (MeasurementInput if holds_measurements(listing) else ArchiveInput)(config, listing, output)
-        plan = config.plan(cluster, most=source.count)
-        model = output.pin(config.model)
-        store = RowStore(output.folder / RESULTS, source.schema, "input_digest")
+        source = _source(config, output)
+        plan, model, store = config.plan(cluster, most=source.count), output.pin(config.model), source.store
         output.check(
             config.result_settings() | source.settings,
             store.has_results,
             implied={"samples": 1},
             compare_input=lambda: why_not_the_same(stored := store.peek(), source.digests(stored)),
         )
+        source.check()
         if isinstance(config.solver, Auto):
             output.check_plan_version(PLAN_VERSION)
         cluster.start(source.seen_by_workers, {"output": output.folder}, config.plugins)
 
         with output.claimed(config, cluster, store):
-            source.prepare(store, model.prior.card)
-            stats = run_pool(
-                source.readers(Batching.of(config.batch_size, plan, source.count, store.stored)),
-                source.work(model.label),
-                lambda rows: source.keep(store, rows),
-                prior=model.prior,
-                cluster=cluster,
-                plan=plan,
-                progress_bar=ProgressBar("Restoring", source.count, "images"),
-                stored=store.stored,
-            )
-            store.flush()
+            pending, stats = source.prepare(model.prior.card), RunStats()
+            try:
+                if pending.rows:
+                    stats = run_pool(
+                        source.readers(Batching.of(config.batch_size, plan, pending.rows, pending.stored)),
+                        source.work(model.label),
+                        source.keep,
+                        prior=model.prior,
+                        cluster=cluster,
+                        plan=plan,
+                        progress_bar=ProgressBar("Restoring", pending.rows, "images"),
+                        stored=pending.stored,
+                    )
+            finally:
+                source.save_progress()
+            stats.skipped += source.count - pending.rows
+            del pending
+            source.finish()
             findings = read_findings(store, SHOWN, source.damaged)
             # The full job may have more workers, and fewer cores for each.
             seconds = stats.core_seconds / config.plan(cluster).cores
@@ -65,7 +77,7 @@ def restore(config: RestoreConfig) -> BatchSummary:
                 config,
                 output,
                 findings,
-                source.sections(store, findings),
+                lambda: source.sections(findings),
                 model=model.label,
                 plan=plan,
                 stats=stats,

@@ -6,6 +6,7 @@ from functools import partial
 from pipeline.data.datasets.measurements import MeasurementSet, find_measurements
 from pipeline.data.datasets.sources import has_image_column
 from pipeline.data.images.codec import has_image_extension
+from pipeline.data.results.manifest import RESULTS
 from pipeline.data.results.schemas import result_schema
 from pipeline.data.results.store import RowStore, Stored
 from pipeline.data.storage.location import Listing
@@ -25,6 +26,7 @@ from pipeline.workflows.common.moved_input import ONE_BY_ONE, Digests, digests_o
 from pipeline.workflows.common.output_dir import Output
 from pipeline.workflows.common.summary import SummaryNotes
 from pipeline.workflows.restore.config import RestoreConfig
+from pipeline.workflows.restore.pending import Pending
 
 
 def holds_measurements(listing: Listing) -> bool:
@@ -45,15 +47,20 @@ class MeasurementInput:
         self._config, self._found = config, find_measurements(listing, tensor_columns(), config.limit)
         _check(config, self._found)
         layout = self._found.layout
-        self.count, self.schema = self._found.count, result_schema(layout.id_type, layout.carried)
+        self.count = self._found.count
+        self.store = RowStore(output.folder / RESULTS, result_schema(layout.id_type, layout.carried), "input_digest")
         self.settings: dict[str, str] = {}
         self.damaged: dict[str, str] = {}
         self._listing = listing
         self.seen_by_workers = {"input": layout.root / self._found.shards[0][0].name}
 
-    def prepare(self, store: RowStore, card: PriorConfig) -> None:
+    def check(self) -> None:
+        """Measurements have no names that could collide."""
+
+    def prepare(self, card: PriorConfig) -> Pending:
         if self.count == self._found.total:
-            store.forget_failures()
+            self.store.forget_failures()
+        return Pending(self.count, self.store.stored)
 
     def digests(self, stored: Stored) -> Digests:
         whole = find_measurements(self._listing, tensor_columns(), None)
@@ -76,11 +83,17 @@ class MeasurementInput:
             config.tile,
         )
 
-    def keep(self, store: RowStore, rows: Sequence[Record]) -> None:
-        store.add(rows)
+    def keep(self, rows: Sequence[Record]) -> None:
+        self.store.add(rows)
 
-    def sections(self, store: RowStore, findings: ResultStats) -> list[Section]:
-        return restore_sections(store, findings, self._found)
+    def save_progress(self) -> None:
+        self.store.flush()
+
+    def finish(self) -> None:
+        pass
+
+    def sections(self, findings: ResultStats) -> list[Section]:
+        return restore_sections(self.store, findings, self._found)
 
     def remarks(self, seconds: float, rows: int) -> SummaryNotes:
         left = self._found.total - self.count
@@ -93,7 +106,10 @@ def _check(config: RestoreConfig, measurements: MeasurementSet) -> None:
     for key, column in (("masks", "mask"), ("kernel", "kernel")):
         if getattr(config, key):
             raise Refused(f"{key} is for an archive, but {root} holds measurements. Give them a column {column}.")
-    if config.format in ("tiff", "jpeg"):
+    for key in ("overrides", "names", "compression"):
+        if getattr(config, key) != RestoreConfig.model_fields[key].default:
+            raise Refused(f"{key} is for an archive, but {root} holds measurements. Leave it out.")
+    if config.format not in ("png", "tensor"):
         raise Refused(f"format={config.format} is for an archive, but {root} holds measurements. Use png or tensor.")
     if config.noise is None and "noise" not in columns:
         raise Refused(

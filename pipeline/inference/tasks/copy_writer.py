@@ -1,0 +1,106 @@
+"""How a worker stores one restored file: the copy in its format and under its name, and the pictures beside it."""
+
+import hashlib
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any, Literal, NamedTuple, cast
+
+import numpy as np
+
+from pipeline.data.datasets.image_folder import ImageFile
+from pipeline.data.images.page import Page
+from pipeline.data.images.writer import (
+    SUFFIXES,
+    Compression,
+    Copy,
+    FileFormat,
+    Origin,
+    PageWithProvenance,
+    encode_copy,
+    format_of,
+)
+from pipeline.data.results.manifest import IMAGES, REPLACED
+from pipeline.data.results.names import SPREAD, Naming, restored_stem
+from pipeline.data.storage.location import Location
+from pipeline.evaluation.review.previews import preview_paths, previews
+
+OWN_FORMAT = "the original's file format"
+_OPENS_IN_A_BROWSER = re.compile(rb"\x89PNG|\xff\xd8\xff|GIF8|RIFF....WEBP|BM", re.DOTALL)
+
+
+class Source(NamedTuple):
+    """What is kept of an original while its pages are restored."""
+
+    origin: Origin
+    format: FileFormat | None
+    linked: bool
+    """Whether the review page can show the file itself."""
+    whole: bytes | None
+    """Its content, if that is to be the copy."""
+
+
+@dataclass(frozen=True)
+class CopyWriter:
+    output: Location
+    naming: Naming = field(default_factory=Naming)
+    compression: Compression = "deflate"
+    previews_wanted: Literal["auto", "all", "none"] = "auto"
+    links_to_originals: bool = True
+    """Whether a page in the output can reach the originals as files."""
+
+    def source(self, origin: Origin, content: bytes, left_as_it_was: bool) -> Source:
+        kind = format_of(content)
+        linked = self.links_to_originals and bool(_OPENS_IN_A_BROWSER.match(content))
+        # Compressing a JPEG again would not leave it as it was.
+        whole = content if left_as_it_was and kind == "jpeg" and self.naming.format in ("same", "jpeg") else None
+        return Source(origin, kind, linked, whole)
+
+    def _wanted(self, source: Source) -> FileFormat:
+        return (source.format or "png") if self.naming.same_format else cast(FileFormat, self.naming.format)
+
+    def previews(
+        self, source: Source, before: Page, after: Page, observed: np.ndarray | None
+    ) -> tuple[dict[str, bytes], dict[str, Any] | None]:
+        if self.previews_wanted == "none":
+            return {}, None
+        plain = self._wanted(source) in ("png", "jpeg") and after.bits <= 16
+        shown = {"before": source.linked and self.previews_wanted == "auto", "after": plain}
+        full_size: Any = [side for side, opens in shown.items() if not opens]
+        return previews(source.origin.name, before, after, observed, full_size)
+
+    def encoded(self, source: Source, pages: Iterator[PageWithProvenance]) -> Copy:
+        copy = encode_copy(pages, self._wanted(source), source.origin, self.compression)
+        if source.whole is not None:
+            return Copy("jpeg", source.whole, () if source.origin.sidecar is None else ("its sidecar",))
+        lost = self.naming.same_format and copy.format != source.format
+        return copy._replace(left_out=(*copy.left_out, OWN_FORMAT)) if lost else copy
+
+    def write(self, scan: ImageFile, source: Source, copy: Copy, pictures: Mapping[str, bytes]) -> str:
+        """Gives the copy's path below the output."""
+        path, images = self.naming.path(scan.id, copy.format, source.format), self.output / IMAGES
+        possible = self.naming.possible(scan.id)
+        # One request for all, since each takes an object store tens of milliseconds.
+        infos = images.filesystem.get_file_info([(images / name).path for name in possible])
+        earlier = list(dict.fromkeys(name for name, info in zip(possible, infos, strict=True) if info.is_file))
+        if scan.keeps_old_copy:
+            when = datetime.now(UTC).strftime("%Y-%m-%dT%H%M%SZ")
+            for name in earlier:
+                (images / name).move(self.output / REPLACED / when / name)
+        (images / path).write(copy.content)
+        # A copy in another format was made of an earlier file of this name, and would be taken for this one's.
+        for name in (name for name in earlier if name.casefold() != path.casefold()):
+            (images / name).discard()
+        if earlier:
+            for name in {*preview_paths(scan.id), f"{IMAGES}/{restored_stem(scan.id)}{SPREAD}.png"} - set(pictures):
+                (self.output / name).discard()
+        for name, content in pictures.items():
+            (self.output / name).write(content)
+        return f"{IMAGES}/{path}"
+
+    def write_spread(self, scan: ImageFile, pages: Sequence[PageWithProvenance]) -> dict[str, str]:
+        kind, content, _ = encode_copy(iter(pages), "png")
+        path = f"{IMAGES}/{restored_stem(scan.id)}{SPREAD}{SUFFIXES[kind]}"
+        (self.output / path).write(content)
+        return {"path": path, "sha256": hashlib.sha256(content).hexdigest()}

@@ -1,0 +1,128 @@
+"""The three lists of all an archive's copies: files.csv, SHA256SUMS, and the index of review.html."""
+
+import csv
+import io
+import json
+import os
+import shlex
+import tempfile
+from collections.abc import Iterator, Mapping
+from typing import IO, Any, NamedTuple
+
+from pipeline.configuration import to_arguments
+from pipeline.data.datasets.spreadsheet import as_text
+from pipeline.data.results.manifest import CHECKSUMS, FILES, REVIEW
+from pipeline.data.results.store import RowStore
+from pipeline.data.storage.compact import hashed, sorted_on_disk
+from pipeline.data.storage.location import Location
+from pipeline.evaluation.review.sheet import Entry, write_sheet
+from pipeline.version import __version__
+from pipeline.workflows.common.output_dir import Output
+from pipeline.workflows.restore.config import RestoreConfig
+
+COLUMNS = (
+    *("path", "status", "copy", "width", "height", "pages", "changed", "noise", "repairs", "flags"),
+    *("overrides", "left_out", "error", "bytes", "sha256", "original_sha256"),
+)
+_BROWSERS_OPEN = (".png", ".jpg", ".jpeg", ".gif", ".webp", ".bmp")
+
+
+class _Listed(NamedTuple):
+    entry: Entry
+    size: int | None
+    original_sha256: str | None
+    spread: Mapping[str, Any]
+
+
+def write_inventory(
+    config: RestoreConfig, output: Output, store: RowStore, root: Location, damaged: Mapping[str, str]
+) -> None:
+    """Unless they tell of these very rows already."""
+    folder = output.folder
+    originals = None if root.scheme or folder.scheme else os.path.relpath(root.real().path, folder.real().path)
+    state = hashed([store.fingerprint(), originals, sorted(damaged.items()), __version__], 16).hex()
+    if output.noted("inventory") == state and all((folder / name).exists() for name in (FILES, CHECKSUMS, REVIEW)):
+        return
+    rows = store.rows(["id", "status", "error", "image.path", "details"])
+    listed = sorted_on_disk((_listed(row, damaged) for row in rows), key=lambda each: each.entry.id)
+    arguments = to_arguments(config.recorded(), without={"overrides", "limit"})
+    command = shlex.join(["scorepipe", "restore", *arguments, "overrides=overrides.csv"])
+    with tempfile.TemporaryFile() as table, tempfile.TemporaryFile() as checksums:
+        write_sheet(folder, _written(listed, table, checksums), originals, command)
+        for name, file in ((FILES, table), (CHECKSUMS, checksums)):
+            file.seek(0)
+            (folder / name).write(file)
+    output.note("inventory", state)
+
+
+def _written(listed: Iterator[_Listed], table: IO[bytes], checksums: IO[bytes]) -> Iterator[Entry]:
+    """Each entry, once its lines are in both files."""
+    # Without the byte order mark, Excel misreads names beyond ASCII.
+    text = io.TextIOWrapper(table, "utf-8-sig", "backslashreplace", newline="")
+    writer = csv.writer(text)
+    writer.writerow(COLUMNS)
+    for each in listed:
+        writer.writerow(as_text(cell) if isinstance(cell, str) else cell for cell in _cells(each))
+        for path, sha256 in (
+            (each.entry.copy, each.entry.sha256),
+            (each.spread.get("path"), each.spread.get("sha256")),
+        ):
+            if path and sha256:
+                checksums.write(_checksum_line(sha256, path).encode())
+        yield each.entry
+    text.detach()
+
+
+def _checksum_line(sha256: str, path: str) -> str:
+    """As GNU's sha256sum writes it: a backslash first says that the name has escapes."""
+    escaped = path.replace("\\", "\\\\").replace("\n", "\\n").replace("\r", "\\r")
+    return "\\" * (escaped != path) + f"{sha256}  {escaped}\n"
+
+
+def _cells(listed: _Listed) -> tuple[Any, ...]:
+    entry = listed.entry
+    levels = (None if each is None else round(each, 2) for each in (entry.changed, entry.noise))
+    overrides = (f"{key}={value}" for key, value in entry.overrides.items())
+    return (
+        *(entry.id, entry.status, entry.copy, *(entry.size or (None, None)), entry.pages or None, *levels),
+        *(" ".join(entry.repairs), " ".join(entry.flags), " ".join(overrides), "; ".join(entry.left_out), entry.error),
+        *(listed.size, entry.sha256, listed.original_sha256),
+    )
+
+
+def _listed(row: Mapping[str, Any], damaged: Mapping[str, str]) -> _Listed:
+    scan_id, details = row["id"], json.loads(row["details"])
+    error, original = damaged.get(scan_id, row["error"]), details.get("original", {})
+    linked = original.get("linked", scan_id.lower().endswith(_BROWSERS_OPEN))
+    noise = details.get("estimated_noise", details.get("noise", {}).get("sigma"))
+    entry = Entry(
+        id=scan_id,
+        status="failed" if error else "ok",
+        error=error and error.removeprefix(f"{scan_id}: "),
+        copy=row["image"] and row["image"]["path"],
+        original=scan_id if linked else None,
+        changed=details.get("changed"),
+        flags=tuple(details.get("flags", ())),
+        repairs=_repairs(details),
+        left_out=tuple(details.get("left_out", ())),
+        noise=None if noise is None else 255 * noise,
+        size=tuple(details["size"]) if "size" in details else None,
+        pages=details.get("pages", 0),
+        sha256=details.get("sha256"),
+        overrides=_in_words(details.get("overrides", {})),
+        previews=details.get("previews"),
+    )
+    return _Listed(entry, details.get("bytes"), original.get("sha256"), details.get("spread", {}))
+
+
+def _repairs(details: Mapping[str, Any]) -> tuple[str, ...]:
+    if "operator" not in details:
+        return ()
+    steps = details["operator"].get("operators", [details["operator"]])
+    kinds = ["noise"] * (details["noise"].get("sigma") != 0) + [step["kind"] for step in steps]
+    return tuple(dict.fromkeys(kind for kind in kinds if kind != "identity"))
+
+
+def _in_words(overrides: Mapping[str, Any]) -> dict[str, str]:
+    words = {key: str(value) for key, value in overrides.items() if value is not None and key != "masks"}
+    return words | ({"repair": ",".join(overrides["repair"]) or "none"} if "repair" in overrides else {})
