@@ -88,7 +88,7 @@ SAVED = {
     "German": "sep=;\n" + PLAIN.replace(",", ";").replace("0.5", "0,5"),
     "a quoted decimal comma": PLAIN.replace("0.5", '"0,5"'),
     "a title and empty rows": "Corrections, March,,\n,,\n\n" + PLAIN.replace("\n", ",,\n,,,\n"),
-    "typed": 'Path , STRENGTH,Repair,Note\n BOX 10\\cafe\u0301 [1].PNG , .5\u00a0\n"/scans/box 1/",, None ,"too soft, redo"',
+    "typed": 'Path , STRENGTH,Repair,Note\n BOX 10\\cafe\u0301 [1].PNG , .5\u00a0\n"/scans/box 1/",, None ,"a, b"',
     "patterns": "path,strength,repair\n*,,[noise]\n*caf?*,5E-1,\nbox ?,,[]",
 }
 

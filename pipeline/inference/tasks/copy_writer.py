@@ -49,6 +49,8 @@ class CopyWriter:
     previews_wanted: Literal["auto", "all", "none"] = "auto"
     links_to_originals: bool = True
     """Whether a page in the output can reach the originals as files."""
+    began: str = field(default_factory=lambda: datetime.now(UTC).strftime("%Y-%m-%dT%H%M%SZ"))
+    """It names the folder for the copies that this run sets aside."""
 
     def source(self, origin: Origin, content: bytes, left_as_it_was: bool) -> Source:
         kind = format_of(content)
@@ -85,9 +87,8 @@ class CopyWriter:
         infos = images.filesystem.get_file_info([(images / name).path for name in possible])
         earlier = list(dict.fromkeys(name for name, info in zip(possible, infos, strict=True) if info.is_file))
         if scan.keeps_old_copy:
-            when = datetime.now(UTC).strftime("%Y-%m-%dT%H%M%SZ")
             for name in earlier:
-                (images / name).move(self.output / REPLACED / when / name)
+                (images / name).move(self.output / REPLACED / self.began / name)
         (images / path).write(copy.content)
         # A copy in another format was made of an earlier file of this name, and would be taken for this one's.
         for name in (name for name in earlier if name.casefold() != path.casefold()):
