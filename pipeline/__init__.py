@@ -8,6 +8,7 @@ from pipeline.version import __version__
 
 if TYPE_CHECKING:
     from pipeline.loading import load_prior
+    from pipeline.workflows.compare import CompareConfig, compare
     from pipeline.workflows.degrade import DegradeConfig, degrade
     from pipeline.workflows.demo import DemoConfig, demo
     from pipeline.workflows.doctor import DoctorConfig, doctor
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "BadRow",
+    "CompareConfig",
     "DegradeConfig",
     "DemoConfig",
     "DoctorConfig",
@@ -36,6 +38,7 @@ __all__ = [
     "TrainConfig",
     "VerifyConfig",
     "__version__",
+    "compare",
     "degrade",
     "demo",
     "doctor",

@@ -17,6 +17,7 @@ JOBS = {
     "train": "Fit a prior to images, and register it.",
     "sample": "Generate images from a prior.",
     "degrade": "Turn clean images into measurements.",
+    "compare": "Try several settings of restore on a sample of its input, side by side.",
     "restore": "Restore an archive of image files, or reconstruct images from measurements.",
     "verify": "Check an archive's copies and originals against their checksums.",
     "evaluate": "Score a prior on held-out images.",
@@ -30,6 +31,7 @@ EXAMPLES = {
     "train": "input=photos name=mine size=32 steps=3000",
     "sample": "model=models:/mine@champion output=samples count=64",
     "degrade": "input=photos output=measurements size=32",
+    "compare": "input=scans output=trial try.strength=[0.5,1,2]",
     "restore": "input=scans output=restored strength=1 limit=20",
     "verify": "output=restored input=scans",
     "evaluate": "model=models:/mine@champion input=held-out output=scores",
@@ -74,7 +76,7 @@ def _parser() -> argparse.ArgumentParser:
 def job_help(job: str) -> str:
     from pipeline.configuration import describe_keys
 
-    needed = [setting.partition("=")[0] for setting in EXAMPLES[job].split()]
+    needed = [setting.partition("=")[0].partition(".")[0] for setting in EXAMPLES[job].split()]
     groups = {"The keys that most people need": needed, "Where and how it runs": RUNNING}
     return (
         f"{JOBS[job]} For example:\n\n  scorepipe {job} {EXAMPLES[job]}\n\n"

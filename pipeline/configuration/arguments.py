@@ -39,6 +39,14 @@ def read_arguments(arguments: Sequence[str], over: Mapping[str, Any] | None = No
     return values
 
 
+def overlaid(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """As if `changes`, by their dotted keys, were given as arguments after a config file that holds `values`."""
+    layer: dict[str, Any] = {}
+    for key, value in changes.items():
+        layer = _merged(layer, _nested(key, value, f"{key:.80}"), new_kind_starts_afresh=False)
+    return _merged(dict(values), layer, new_kind_starts_afresh=True)
+
+
 def _read_assignments(arguments: list[str]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for argument in arguments:
@@ -74,7 +82,8 @@ def _nested(key: str, value: Any, where: str) -> dict[str, Any]:
         raise Refused(f"{where}: a key is up to {MAX_DEPTH} names with single dots between them, such as solver.steps.")
     if "[" in key or any(part.isdigit() for part in parts[1:]):
         raise Refused(f"{where}: one item of a list cannot be set alone. Give the whole list, as in [a,b].")
-    for part in reversed(parts):
+    # Each key that `compare` is to try keeps its own list, even where one lies below another.
+    for part in reversed(["try", ".".join(parts[1:])] if parts[0] == "try" and parts[1:] else parts):
         value = {part: value}
     return value
 

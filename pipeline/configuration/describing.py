@@ -4,7 +4,7 @@ import inspect
 import json
 import textwrap
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import yaml
@@ -21,17 +21,13 @@ def to_yaml(config: Settings) -> str:
     return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True, width=float("inf"))
 
 
-def to_arguments(config: Settings, without: Collection[str] = ()) -> list[str]:
+def to_arguments(config: Settings) -> list[str]:
     """The settings that are not the defaults, as key=value arguments that give the same config again."""
     defaults = {key: _default(field) for key, field in type(config).model_fields.items()}
-    chosen = {key: value for key, value in config if key not in without and value != defaults[key]}
+    chosen = {key: value for key, value in config if value != defaults[key]}
     # One key's default may follow from another key.
     implied = type(config).model_validate(chosen)
-    stated = {
-        key: _stated(value)
-        for key, value in config
-        if key not in without and (key in chosen or value != getattr(implied, key))
-    }
+    stated = {key: _stated(value) for key, value in config if (key in chosen or value != getattr(implied, key))}
     return [f"{key}={_typed(value)}" for key, value in flatten(stated).items()]
 
 

@@ -10,6 +10,7 @@ from PIL import Image
 from playwright.sync_api import sync_playwright
 
 from pipeline.evaluation.report.render import Item, Report, Section, render
+from pipeline.evaluation.report.side_by_side import Comparison, Pane, render_comparisons
 
 NAME = "<img src=x onerror=alert(1)> #1?.jpg"
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
@@ -55,3 +56,24 @@ def test_dragging_moves_the_border_between_before_and_after_at_full_zoom(browser
     page.get_by_role("link", name=NAME).click()
     assert page.evaluate("document.images[0].naturalWidth") == 7
     assert faults == []
+
+
+def test_all_panes_of_a_comparison_show_the_same_place_at_full_size(browser, tmp_path):
+    Image.new("L", (3000, 2000)).save(tmp_path / "a.png")
+    row = Comparison(
+        NAME, [Pane("Before", "a.png"), Pane(NAME, "a.png"), Pane("bad", None, NAME)], (3000, 2000), (0.7, 0.5)
+    )
+    (tmp_path / "report.html").write_text(render_comparisons({"Input": NAME}, [{"Settings": NAME}], [NAME], [row]))
+    page, faults = browser.new_page(viewport={"width": 1280, "height": 900}), []
+    page.on("console", lambda message: faults.append(message.text))
+    page.goto((tmp_path / "report.html").as_uri())
+    centres = "[...document.querySelectorAll('.pane')].map(each => each.scrollLeft + each.clientWidth / 2)"
+    assert page.evaluate(centres) == pytest.approx([2100, 2100], abs=1)
+    assert page.evaluate("[...document.images].map(each => [each.naturalWidth, each.width])") == [[3000, 3000]] * 2
+    box = page.locator(".pane").first.bounding_box()
+    page.mouse.move(box["x"] + 50, box["y"] + 50), page.mouse.down(), page.mouse.move(box["x"] + 150, box["y"] + 50)
+    page.evaluate("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
+    assert page.evaluate(centres) == pytest.approx([2000, 2000], abs=2)
+    page.mouse.up(), page.check("#whole")
+    assert page.locator("img").first.bounding_box()["width"] == box["width"]
+    assert (page.locator("h2").inner_text(), faults) == (NAME, [])

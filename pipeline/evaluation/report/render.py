@@ -87,7 +87,7 @@ def render(report: Report) -> str:
     )
     environment.filters |= {
         "number": _number,
-        "planes": _planes,
+        "planes": as_picture,
         "shown_width": _shown_width,
         "data_uri": lambda image: _data_uri(image, _PICTURE_BYTES // pictures),
         "full_size_uri": lambda image: _full_size_uri(image, _PICTURE_BYTES // pictures),
@@ -112,7 +112,7 @@ def _number(value: float | None) -> str:
     return f"{value:,.0f}" if isinstance(value, int) or abs(value) >= 999.95 else f"{value:#.4g}"
 
 
-def _planes(array: np.ndarray) -> np.ndarray:
+def as_picture(array: np.ndarray) -> np.ndarray:
     """Any array as an image. What is neither grey nor colour shows its first plane."""
     array = np.atleast_2d(array if array.size else 0.0)
     planes = array.reshape(-1, *array.shape[-2:])
@@ -121,7 +121,9 @@ def _planes(array: np.ndarray) -> np.ndarray:
 
 def _shown_width(item: Item) -> int:
     """In CSS pixels. A narrow screen shows less."""
-    height, width = max((_planes(array).shape[1:] for array in item.pictures.values()), key=math.prod, default=(1, 1))
+    height, width = max(
+        (as_picture(array).shape[1:] for array in item.pictures.values()), key=math.prod, default=(1, 1)
+    )
     side = max(height, width)
     if len(item.pictures) > 1 and side <= _HALF_ROW_SIDE:
         return _HALF_ROW_SIDE

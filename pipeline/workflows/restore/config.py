@@ -1,10 +1,12 @@
 """The keys of `restore`."""
 
 import re
+import shlex
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
+from pipeline.configuration import to_arguments
 from pipeline.data.images.writer import Compression
 from pipeline.inverse.noise import AnyNoise
 from pipeline.inverse.operators import AnyOperator
@@ -20,6 +22,8 @@ def _spelt(name: Any) -> Any:
     return {"jpg": "jpeg", "tif": "tiff", "jpeg2000": "jp2"}.get(name, name) if isinstance(name, str) else name
 
 
+PER_FILE = ("strength", "repair", "operator", "kernel", "noise", "solver", "samples", "seed")
+"""The keys that may differ from one file of an archive to the next."""
 REPAIRS = ("noise",)
 """The kinds of damage that are found unaided."""
 
@@ -94,6 +98,10 @@ class RestoreConfig(BatchConfig):
     @classmethod
     def _same_names_keep_the_format(cls, values: Any) -> Any:
         return {"format": "same"} | values if isinstance(values, dict) and values.get("names") == "same" else values
+
+    def command(self) -> str:
+        """The shell command that gives this config."""
+        return shlex.join(["scorepipe", "restore", *to_arguments(self.recorded())])
 
     def result_settings(self) -> dict[str, Any]:
         """The settings that affect results. Unused ones are left out, so that older outputs still match."""

@@ -4,12 +4,10 @@ import csv
 import io
 import json
 import os
-import shlex
 import tempfile
 from collections.abc import Iterator, Mapping
 from typing import IO, Any, NamedTuple
 
-from pipeline.configuration import to_arguments
 from pipeline.data.datasets.spreadsheet import as_text
 from pipeline.data.results.manifest import CHECKSUMS, FILES, REVIEW
 from pipeline.data.results.store import RowStore
@@ -45,8 +43,7 @@ def write_inventory(
         return
     rows = store.rows(["id", "status", "error", "image.path", "details"])
     listed = sorted_on_disk((_listed(row, damaged) for row in rows), key=lambda each: each.entry.id)
-    arguments = to_arguments(config.recorded(), without={"overrides", "limit"})
-    command = shlex.join(["scorepipe", "restore", *arguments, "overrides=overrides.csv"])
+    command = config.model_copy(update={"overrides": "overrides.csv", "limit": None}).command()
     with tempfile.TemporaryFile() as table, tempfile.TemporaryFile() as checksums:
         write_sheet(folder, _written(listed, table, checksums), originals, command)
         for name, file in ((FILES, table), (CHECKSUMS, checksums)):

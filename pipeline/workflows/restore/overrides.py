@@ -19,10 +19,9 @@ from pipeline.inference.tasks.restore_image import ImageRestorer
 from pipeline.runtime.console import count, log
 from pipeline.settings import dotted_keys, flatten
 from pipeline.workflows.common.operator_files import digests, read_given
-from pipeline.workflows.restore.config import RestoreConfig
+from pipeline.workflows.restore.config import PER_FILE, RestoreConfig
 from pipeline.workflows.restore.restorers import restorer_of
 
-PER_FILE = ("strength", "repair", "operator", "kernel", "noise", "solver", "samples", "seed")
 REMARKS = ("note", "notes", "comment", "comments")
 _STATED_DAMAGE = ("operator", "kernel", "noise", "masks")
 _SHOWN = 5

@@ -45,7 +45,7 @@ class MeasurementInput:
         if loose := sum(map(has_image_extension, listing.names)):
             log(f"The input holds measurements in Parquet, so its {loose:,} image files are not read.")
         self._config, self._found = config, find_measurements(listing, tensor_columns(), config.limit)
-        _check(config, self._found)
+        check_settings(config, self._found)
         layout = self._found.layout
         self.count = self._found.count
         self.store = RowStore(output.folder / RESULTS, result_schema(layout.id_type, layout.carried), "input_digest")
@@ -70,18 +70,7 @@ class MeasurementInput:
         return [partial(batching.measurements, self._found.layout, shard) for shard in self._found.shards]
 
     def work(self, model: str) -> BatchTask:
-        config = self._config
-        rows = ResultRows(model, "tensor" if config.format == "tensor" else "png")
-        return RestoreRowsTask(
-            config.solver,
-            config.operator,
-            config.noise,
-            config.seed,
-            rows,
-            config.samples,
-            config.strength,
-            config.tile,
-        )
+        return rows_task(self._config, model)
 
     def keep(self, rows: Sequence[Record]) -> None:
         self.store.add(rows)
@@ -100,7 +89,14 @@ class MeasurementInput:
         return SummaryNotes(left=left, seconds_left=seconds * left / rows if left and rows else None)
 
 
-def _check(config: RestoreConfig, measurements: MeasurementSet) -> None:
+def rows_task(config: RestoreConfig, model: str) -> RestoreRowsTask:
+    rows = ResultRows(model, "tensor" if config.format == "tensor" else "png")
+    return RestoreRowsTask(
+        config.solver, config.operator, config.noise, config.seed, rows, config.samples, config.strength, config.tile
+    )
+
+
+def check_settings(config: RestoreConfig, measurements: MeasurementSet) -> None:
     """Refuse at once what would fail every row."""
     root, columns = measurements.layout.root, measurements.columns
     for key, column in (("masks", "mask"), ("kernel", "kernel")):
