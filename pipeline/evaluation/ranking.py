@@ -44,17 +44,16 @@ def results_of(
         results.append(TrialResult(settings, command, len(own) - len(done), whole, _mean(done, "changed")))
     # Means over different rows could not be compared, so a trial that failed where another did not is not ranked.
     scored = [{each["place"] for each in own if each.get("psnr") is not None} for own in records]
-    if not (places := sorted(max(scored, key=len))):
+    most = max(scored, key=len)
+    if not (places := sorted(most)):
         return results
-    rows = {
-        trial: [records[trial][place] for place in places] for trial, own in enumerate(scored) if own >= set(places)
-    }
+    rows = {trial: [records[trial][place] for place in places] for trial, own in enumerate(scored) if own >= most}
     psnrs = {trial: np.array([each["psnr"] for each in own]) for trial, own in rows.items()}
     best = max(psnrs, key=lambda trial: psnrs[trial].mean())
-    for trial, own in psnrs.items():
-        behind = None if trial == best else mean_and_interval(psnrs[best] - own)
+    for trial, values in psnrs.items():
+        behind = None if trial == best else mean_and_interval(psnrs[best] - values)
         results[trial] = replace(
-            results[trial], psnr=mean_and_interval(own), ssim=_mean(rows[trial], "ssim"), behind_best=behind
+            results[trial], psnr=mean_and_interval(values), ssim=_mean(rows[trial], "ssim"), behind_best=behind
         )
     return results
 

@@ -70,10 +70,10 @@ class Packed(Sequence[T]):
             yield Packed(self._tail)
 
 
-def sorted_on_disk(items: Iterable[T], key: Callable[[T], Any] | None = None) -> Iterator[T]:
+def sorted_on_disk(items: Iterable[T], key: Callable[[T], Any] = lambda item: item) -> Iterator[T]:
     """Like `sorted`. Many items are sorted in runs, which wait in a temporary file until they are merged."""
     items = iter(items)
-    run = sorted(islice(items, SORTED_AT_ONCE), key=key)  # type: ignore[type-var, arg-type]
+    run = sorted(islice(items, SORTED_AT_ONCE), key=key)
     if len(run) < SORTED_AT_ONCE:
         yield from run
         return
@@ -88,7 +88,7 @@ def sorted_on_disk(items: Iterable[T], key: Callable[[T], Any] | None = None) ->
         while run:
             blocks = (_compressed(run[start : start + BLOCK // 4]) for start in range(0, len(run), BLOCK // 4))
             runs.append(read([(file.tell(), file.write(block)) for block in blocks]))
-            run = sorted(islice(items, SORTED_AT_ONCE), key=key)  # type: ignore[type-var, arg-type]
+            run = sorted(islice(items, SORTED_AT_ONCE), key=key)
         yield from heapq.merge(*runs, key=key)
 
 

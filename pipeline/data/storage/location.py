@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import repeat
 from pathlib import PurePath
-from typing import IO, Self
+from typing import IO, Self, TypeAlias
 from urllib.parse import quote
 
 import pyarrow as pa
@@ -32,7 +32,7 @@ _LONE_PERCENT = re.compile(r"%(?![0-9A-Fa-f]{2})")
 MAX_NAME_BYTES = 255
 _FEW_FOLDERS, _MANY_FOLDERS = 8, 10_000
 
-Content = bytes | memoryview | pa.Buffer | IO[bytes]
+Content: TypeAlias = bytes | memoryview | pa.Buffer | IO[bytes]
 Stamp = tuple[int, int]
 """A file's size, and its modification time in nanoseconds. Both are 0 where they are not known."""
 

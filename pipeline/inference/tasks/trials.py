@@ -79,7 +79,7 @@ class TrialTask:
             self._outcome(row, replace(context, on_progress=lambda fraction: None))
         began = time.perf_counter()
         pages, values = self._outcome(row, context)
-        files = {row.trial: _png(pages[row.trial])}
+        result = _png(pages[row.trial])
         core_seconds = (time.perf_counter() - began) * torch.get_num_threads()
         if (before := pages.get(BEFORE)) and self.originals:
             down, across = telling_part(before.pixels, pages[row.trial].pixels)
@@ -90,7 +90,7 @@ class TrialTask:
             values |= {"centre": centre, "changed": amount_changed(before.pixels, pages[row.trial].pixels)}
         for column, page in pages.items():
             if not (file := self.output / picture_path(row.place, column)).exists():
-                file.write(files[column] if column in files else _png(page))  # type: ignore[index]
+                file.write(result if column == row.trial else _png(page))
         shown = {
             "size": pages[row.trial].pixels.shape[:0:-1],
             "references": [each for each in pages if each != row.trial],
@@ -101,7 +101,9 @@ class TrialTask:
         method = self.methods[row.trial]
         if isinstance(method, RestoreRowsTask) and isinstance(row.source, Measurement):
             return _of_measurement(row.trial, row.source, method, context)
-        assert self.originals and isinstance(method, ImageRestorer) and isinstance(row.source, ImageFile)
+        assert isinstance(method, ImageRestorer)
+        assert isinstance(row.source, ImageFile)
+        assert self.originals
         if row.source.fault:
             raise BadRow(row.source.fault)
         original, outcomes = self.originals.read(row.source), list[_Outcome]()

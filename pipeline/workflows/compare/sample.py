@@ -23,7 +23,7 @@ from pipeline.workflows.restore.restorers import restorer_of
 
 
 class Sample(NamedTuple):
-    rows: Sequence[ImageFile] | Sequence[Measurement]
+    rows: Sequence[ImageFile | Measurement]
     total: int
     """The rows of the whole input."""
     methods: Sequence[ImageRestorer] | Sequence[RestoreRowsTask]
