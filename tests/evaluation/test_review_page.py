@@ -271,6 +271,9 @@ def test_marks_survive_a_reload_and_are_saved_with_a_column_for_each_setting(rev
     assert reviewer.page.get_by_label("Other settings").last.input_value() == "kernel='my kernel.npy'"
     reviewer.press("Escape", "j", "ArrowRight", ".", "ArrowRight", "l", "u")
     reviewer.open(output)
+    reviewer.press("ArrowRight", "r")
+    assert reviewer.page.locator("input[name=repair]").input_value() == ""
+    reviewer.press("Escape")
     assert reviewer.save(tmp_path / "saved.csv") == [
         ["path", "strength", "repair", "operator", "operator.sigma", "kernel", "x"],
         ["a", "0.5", "[noise, mask]", "blur", "1.5", "a b.npy", "[1, 2]"],

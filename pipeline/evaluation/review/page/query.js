@@ -52,10 +52,8 @@ class Query {
     this.#orders = new Map([["path", files]]);
     this.#traits = countsOf(files, "traits");
     this.flags = tally(this.#traits, flagsOf);
-    const repairs = tally(this.#traits, repairsOf);
-    this.repairs = [...repairs.keys()].filter((each) => each !== NONE).sort();
     this.#fill("flag", this.flags, new Map([[ANY, "Any flag"], [NONE, "No flag"], [LEFT_OUT, "Something left out"]]));
-    this.#fill("repair", repairs, new Map([[NONE, "No repair"]]));
+    this.#fill("repair", tally(this.#traits, repairsOf), new Map([[NONE, "No repair"]]));
     this.#offerFolders(tally(countsOf(files, "folder"), foldersDownTo));
   }
 

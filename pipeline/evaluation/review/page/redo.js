@@ -28,7 +28,8 @@ function parseSettings({ strength, repair, other }) {
 function askForSettings(file, settings, shown, onMark) {
   const form = byId("settings");
   const { strength, repair, other, all } = form.elements;
-  const values = new Map(settings);
+  // Left in its field, repair=none would undo whatever else is typed.
+  const values = new Map(sameSettings(settings, LEAVE) ? [] : settings);
   strength.value = values.get("strength") ?? "";
   repair.value = values.get("repair") ?? "";
   other.value = settingsText(settings.filter(([key]) => key !== "strength" && key !== "repair"));
@@ -51,9 +52,4 @@ function askForSettings(file, settings, shown, onMark) {
   };
   byId("redo").showModal();
   strength.select();
-}
-
-function suggestRepairs(kinds) {
-  const values = ["all", "none", ...kinds.map((kind) => `[${kind}]`)];
-  byId("repairs").replaceChildren(...values.map((each) => new Option(each)));
 }

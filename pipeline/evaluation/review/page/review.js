@@ -35,7 +35,6 @@ async function showPart() {
     : "");
   marks.settle(loaded.files);
   query.offer(loaded.files);
-  suggestRepairs(query.repairs);
   const failed = query.flags.get("failed") ?? 0;
   Object.assign(byId("failures"), { textContent: `${whole(failed)} failed`, hidden: !failed });
   showFiles();
