@@ -90,6 +90,14 @@ def test_png_with_a_gamma_is_not_compared_with_a_jpeg_that_has_none():
     assert sorted(previews("a", page, page, None, ["after"])[1]["full"]) == ["after", "before"]
 
 
+@pytest.mark.parametrize("bits", [10, 12])
+def test_samples_that_were_stored_unshifted_are_shown_at_their_own_brightness(bits):
+    page = Page(PHOTOGRAPH.astype(np.uint16) << (bits - 8))
+    files, description = previews("a", page, page, None, [])
+    assert description["gain"] == 2 ** (16 - bits)
+    assert min(psnr(opened(files, each), PHOTOGRAPH.transpose(1, 2, 0)) for each in (".before.jpg", ".after.jpg")) > 35
+
+
 def test_no_array_of_the_pictures_size_is_made():
     before, after = np.zeros((1, 2000, 2000), np.uint16), np.zeros((1, 4000, 4000), np.uint16)
     observed = np.ones((2000, 2000), bool)

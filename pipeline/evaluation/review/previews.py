@@ -57,7 +57,8 @@ def previews(
     `observed` is False where the picture was masked. `full_size` names the real files that a browser cannot open.
     """
     pages: dict[Side, Page] = {"before": before, "after": after}
-    frames, profile = _in_one_colour_space(_frames(before, after), [before.metadata.icc, after.metadata.icc])
+    gain = _gain(before.pixels)
+    frames, profile = _in_one_colour_space(_frames([before, after], gain), [before.metadata.icc, after.metadata.icc])
     size, thumbnail = frames[1].size, frames[1].copy()
     thumbnail.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE), Image.Resampling.BILINEAR, reducing_gap=1)
     files = {"thumbnail": _jpeg(thumbnail, 80, icc_profile=profile)}
@@ -72,9 +73,11 @@ def previews(
     # A browser obeys a PNG's gamma and primaries, which no JPEG can carry. Two JPEGs at least agree with each other.
     if full_size and any(kind in _COLOUR_CHUNKS for page in pages.values() for kind, _ in page.metadata.chunks):
         full_size = pages.keys()
+    if gain > 1:
+        full_size, description["gain"] = pages.keys(), gain
     for side in sorted(full_size):
         pixels, profile = pages[side].pixels, pages[side].metadata.icc
-        files[side] = _jpeg(_reduced(pixels, _full_factor(pixels)), 92, subsampling="4:4:4", icc_profile=profile)
+        files[side] = _jpeg(_reduced(pixels, _full_factor(pixels), gain), 92, subsampling="4:4:4", icc_profile=profile)
         description.setdefault("full", []).append(side)
     paths = _paths(file_id)
     return {paths[name]: content for name, content in files.items()}, description
@@ -127,14 +130,22 @@ def _strips(pixels: np.ndarray, multiple: int = 1) -> Iterator[slice]:
     return (slice(top, min(top + step, height)) for top in range(0, height, step))
 
 
-def _reduced(pixels: np.ndarray, factor: int) -> Image.Image:
+def _gain(pixels: np.ndarray) -> int:
+    """What brightens 10 or 12 bits that a scanner stored unshifted in 16. They would look black."""
+    top = int(pixels.max()) if pixels.dtype == np.uint16 else 0
+    return 1 if not 0 < top < 2**12 else 2**4 if top >= 2**10 else 2**6
+
+
+def _reduced(pixels: np.ndarray, factor: int, gain: int) -> Image.Image:
     """In 8 bits, with each pixel the mean of `factor` by `factor`."""
     channels, height, width = pixels.shape
     picture = Image.new("L" if channels == 1 else "RGB", (math.ceil(width / factor), math.ceil(height / factor)))
     for rows in _strips(pixels, factor):
         strip = pixels[:, rows].transpose(1, 2, 0)
-        if strip.dtype != np.uint8:
-            strip = (strip >> 8).astype(np.uint8) if strip.dtype == np.uint16 else to_bytes(strip)
+        if strip.dtype == np.uint16:
+            strip = (strip // (256 // gain)).clip(max=255).astype(np.uint8)
+        elif strip.dtype != np.uint8:
+            strip = to_bytes(strip)
         part = Image.fromarray(strip[..., 0] if channels == 1 else strip)
         picture.paste(part.reduce(factor), (0, rows.start // factor))
     return picture
@@ -153,11 +164,11 @@ def _marks(observed: np.ndarray, factor: int) -> Image.Image:
     return Image.frombytes("1", (width, height), b"".join(lines))
 
 
-def _frames(*pages: Page) -> list[Image.Image]:
+def _frames(pages: list[Page], gain: int) -> list[Image.Image]:
     """The whole of each page, all at the reduced size of the last."""
     sizes = [_size(page.pixels) for page in pages]
     factors = [_factor(size, FRAME_SIDE) for size in sizes]
-    frames = [_reduced(page.pixels, factor) for page, factor in zip(pages, factors, strict=True)]
+    frames = [_reduced(page.pixels, factor, gain) for page, factor in zip(pages, factors, strict=True)]
     if len(set(sizes)) > 1:
         # A last row or column may stand for fewer pixels than the others, so the box keeps the frames in register.
         frames = [

@@ -82,7 +82,7 @@ def _index_script(entries: Sequence[Entry]) -> bytes:
         file_id, shown = printable(entry.id), entry.previews or {}
         flags = ("failed", *entry.flags) if entry.status == "failed" else entry.flags
         lists = (flags, entry.repairs, entry.left_out, entry.overrides.items(), shown.get("full", ()))
-        own = (*map(tuple, lists), "mask" in shown, entry.pages)
+        own = (*map(tuple, lists), "mask" in shown, shown.get("gain", 1), entry.pages)
         rows.append(
             [
                 file_id,

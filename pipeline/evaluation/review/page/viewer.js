@@ -14,7 +14,7 @@ const VIEWS = {
 };
 
 function factsOf(file, mark) {
-  const { flags, repairs, leftOut, overrides, pages } = file.traits;
+  const { flags, repairs, leftOut, overrides, gain, pages } = file.traits;
   const facts = [
     [mark?.done ? "Applied" : "Marked", mark && settingsLabel(mark.settings), mark?.done ? "done" : "pending"],
     ["Flags", flags.join(", "), "flag"],
@@ -23,6 +23,7 @@ function factsOf(file, mark) {
     ["Repairs", repairs.join(", ") || (!file.error && "none")],
     ["Size", file.width && `${whole(file.width)} × ${whole(file.height)}`],
     ["Pages", pages > 1 && `${whole(pages)}, of which this is the first`],
+    ["Shown", gain > 1 && `${gain} times as bright as it is stored`],
     ["Correction in force", settingsText(overrides)],
     ["Left out", leftOut.join(", "), "flag"],
   ];
