@@ -12,15 +12,18 @@ from pipeline.errors import Refused
 
 _TEXTS = (pa.string(), pa.large_string(), pa.string_view())
 
+IdColumns = Mapping[str, str | pa.Array]
+"""Each file's own spelling of `id`, or the ids themselves if its folder's name gives them."""
+
 
 def plain(column: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
     return column.cast(column.type.value_type) if pa.types.is_dictionary(column.type) else column
 
 
-def _read(root: Location, columns: Mapping[str, str]) -> Iterator[tuple[str, pa.DataType, list[str]]]:
+def _read(root: Location, columns: IdColumns) -> Iterator[tuple[str, pa.DataType, list[str]]]:
     for name, column in columns.items():
-        for batch in read_batches(root / name, None, [column], most=8192):
-            ids = plain(batch.column(0))
+        stored = (plain(batch.column(0)) for batch in read_batches(root / name, None, [column], most=8192))
+        for ids in stored if isinstance(column, str) else [column]:
             if not (pa.types.is_integer(ids.type) or ids.type in _TEXTS):
                 raise Refused(f"{root / name}: the column id is of type {ids.type}. Make it a string or an integer.")
             if ids.null_count:
@@ -28,8 +31,7 @@ def _read(root: Location, columns: Mapping[str, str]) -> Iterator[tuple[str, pa.
             yield name, ids.type, ids.cast(pa.large_string()).to_pylist()
 
 
-def check_ids(root: Location, columns: Mapping[str, str]) -> pa.DataType:
-    """`columns` gives each file's own spelling of `id`."""
+def check_ids(root: Location, columns: IdColumns) -> pa.DataType:
     types, hashes = set(), array("q")
     for _, kind, ids in _read(root, columns):
         types.add(kind)
@@ -44,7 +46,7 @@ def check_ids(root: Location, columns: Mapping[str, str]) -> pa.DataType:
     return pa.uint64() if types == {pa.uint64()} else pa.int64()
 
 
-def _refuse_repeated(root: Location, columns: Mapping[str, str], suspects: np.ndarray) -> None:
+def _refuse_repeated(root: Location, columns: IdColumns, suspects: np.ndarray) -> None:
     """Compare the ids behind the first repeated hashes, and refuse the input if two are truly equal."""
     wanted, seen = set(suspects[:1000].tolist()), dict[str, str]()
     for name, _, ids in _read(root, columns):

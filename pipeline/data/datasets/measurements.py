@@ -12,14 +12,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.data.datasets.ids import check_ids, plain
+from pipeline.data.datasets.partitions import FROM_FOLDERS, RENAMED, place_partition
 from pipeline.data.datasets.sources import Chunk, climbs_out, image_bytes
+from pipeline.data.datasets.tables import Partition, Tables, find_tables
 from pipeline.data.images.codec import decode
 from pipeline.data.results.schemas import RESULT_COLUMNS, check_version
 from pipeline.data.storage.location import Listing, Location
 from pipeline.data.storage.parquet import (
     check_row_sizes,
     group_bytes,
-    is_parquet,
     match_columns,
     open_parquet,
     read_batches,
@@ -94,6 +95,9 @@ class MeasurementSet:
     """The known columns that any file has."""
     total: int
     """Rows, with those past the limit."""
+    partitioned: tuple[str, ...]
+    """The carried columns that come from folders' names."""
+    notes: list[str]
 
     @property
     def count(self) -> int:
@@ -107,7 +111,8 @@ def _known(tensors: Collection[str]) -> list[str]:
 
 def find_measurements(listing: Listing, tensors: Collection[str], limit: int | None) -> MeasurementSet:
     """Check columns and ids, reading nothing else. `tensors` are the columns that operators declare."""
-    names = Listing(listing.root, list(filter(is_parquet, listing.names))).in_utf8().names
+    tables = find_tables(listing, needed=lambda file: True)
+    names, partitions = list(tables.files), []
     source, total = listing.root / names[0] if len(names) == 1 else listing.root, 0
     id_columns, carried, columns = {}, [], set()
     shards: list[list[Chunk]] = []
@@ -117,11 +122,17 @@ def find_measurements(listing: Listing, tensors: Collection[str], limit: int | N
         file = listing.root / name
         now = stamp(file)
         with open_parquet(file) as reader:
-            found = _check_schema(file, reader.schema_arrow, tensors)
+            partition = place_partition(tables.files[name], reader, [*_known(tensors), *RESULT_COLUMNS])
+            partitions.append(partition)
+            found = _check_schema(file, reader.schema_arrow, tensors, partition)
+            columns |= {key for key in ("operator", "noise") if partition.get(key)}
             columns |= {key for key, spelling in found.items() if reader.schema_arrow.field(spelling).type != pa.null()}
             carried.append(pa.schema([each for each in reader.schema_arrow if each.name not in found.values()]))
             check_row_sizes(file, reader)
-            id_columns[name] = found["id"]
+            # Two rows are enough to show that a folder's id repeats.
+            of_folder = pa.array([partition.get("id")] * min(2, reader.metadata.num_rows), pa.string())
+            id_columns[name] = found.get("id") or of_folder.cast(tables.types.get("id", pa.string()))
+            encoded = json.dumps(partition) if partition else None
             total += reader.metadata.num_rows
             for group in range(reader.num_row_groups):
                 metadata = reader.metadata.row_group(group)
@@ -130,7 +141,7 @@ def find_measurements(listing: Listing, tensors: Collection[str], limit: int | N
                     shards.append([])
                     held = 0
                 if rows:
-                    shards[-1].append(Chunk(name, group, rows=rows, stamp=now))
+                    shards[-1].append(Chunk(name, group, rows=rows, stamp=now, partition=encoded))
                 held += max(rows / SHARE_ROWS, group_bytes(metadata) / SHARE_BYTES)
                 left -= rows
     if not shards:
@@ -140,21 +151,68 @@ def find_measurements(listing: Listing, tensors: Collection[str], limit: int | N
         unified = pa.unify_schemas(carried, promote_options="permissive")
     except pa.ArrowException as error:
         raise Refused(f"input {source}: its files disagree on a column ({error}). Give it one type.") from error
-    nullable = pa.schema([pa.field(each.name, each.type) for each in unified])
-    return MeasurementSet(Layout(listing.root, id_type, tuple(tensors), nullable), shards, frozenset(columns), total)
+    of_folders = _partition_types(source, partitions, tables, unified)
+    nullable = pa.schema((dict(zip(unified.names, unified.types, strict=True)) | of_folders).items())
+    notes = tables.notes + [
+        f"Folders give a column {name.removeprefix(RENAMED)}, but that name is taken. Results carry it as {name}."
+        for name in of_folders
+        if name.startswith(RENAMED) and not any(name in values for values in tables.files.values())
+    ]
+    layout = Layout(listing.root, id_type, tuple(tensors), nullable)
+    return MeasurementSet(layout, shards, frozenset(columns), total, tuple(of_folders), notes)
 
 
-def _check_schema(file: Location, schema: pa.Schema, tensors: Collection[str]) -> dict[str, str]:
+def _partition_types(
+    source: Location, partitions: Sequence[Partition], tables: Tables, stored: pa.Schema
+) -> dict[str, pa.DataType]:
+    """Text, unless other files or a Delta table say otherwise. A guessed type could change as the input grows."""
+    types = {}
+    for name in dict.fromkeys(name for values in partitions for name in values if name not in FROM_FOLDERS):
+        in_files = stored.field(name).type if name in stored.names else pa.null()
+        types[name] = tables.types.get(name, pa.string()) if in_files == pa.null() else in_files
+        try:
+            pa.array([values.get(name) for values in partitions], pa.string()).cast(types[name])
+        except pa.ArrowException as error:
+            raise Refused(
+                f"input {source}: its files and folders disagree on the column {name} ({error}). Give it one type."
+            ) from error
+    return types
+
+
+def _check_schema(file: Location, schema: pa.Schema, tensors: Collection[str], partition: Partition) -> dict[str, str]:
     check_version(file, schema)
     found = match_columns(file, schema, _known(tensors))
     for name in ("id", "y", "y_shape"):
-        if name not in found:
+        if name not in found and name not in partition:
             raise Refused(
                 f"{file} has no column {name}. Measurements need id, y and y_shape; it has {', '.join(schema.names)}."
             )
     for name in match_columns(file, schema, set(RESULT_COLUMNS) - found.keys() - {"x", "x_shape"}).values():
         raise Refused(f'{file} has a column "{name}", which is a name that results use. Rename it.')
     return found
+
+
+def _partition_cells(layout: Layout, chunk: Chunk) -> dict[str, pa.Scalar]:
+    types = {"id": layout.id_type} | dict(zip(layout.carried.names, layout.carried.types, strict=True))
+    values = chunk.partition_values().items()
+    return {name: pa.array([text], pa.string()).cast(types.get(name, pa.string()))[0] for name, text in values}
+
+
+def _ids(layout: Layout, chunk: Chunk) -> list[RowId]:
+    if "id" in (cells := _partition_cells(layout, chunk)):
+        return [cells["id"].as_py()]
+    with open_parquet(layout.root / chunk.name) as reader:
+        name = match_columns(layout.root / chunk.name, reader.schema_arrow, ["id"])["id"]
+        return (
+            plain(reader.read_row_group(chunk.group, [name]).column(0)).cast(layout.id_type).to_pylist()[: chunk.rows]
+        )
+
+
+def partitioned_ids(measurements: MeasurementSet) -> Iterator[tuple[dict[str, pa.Scalar], list[RowId]]]:
+    """The values that each row group takes from its folders' names, with its ids."""
+    layout = measurements.layout
+    for chunk in (chunk for shard in measurements.shards for chunk in shard if chunk.partition):
+        yield _partition_cells(layout, chunk), _ids(layout, chunk)
 
 
 def look_up(measurements: MeasurementSet, ids: Collection[RowId]) -> dict[RowId, Measurement]:
@@ -164,10 +222,7 @@ def look_up(measurements: MeasurementSet, ids: Collection[RowId]) -> dict[RowId,
     for chunk in (chunk for shard in measurements.shards for chunk in shard):
         if len(found) == len(ids):
             break
-        with open_parquet(layout.root / chunk.name) as reader:
-            name = match_columns(layout.root / chunk.name, reader.schema_arrow, ["id"])["id"]
-            here = plain(reader.read_row_group(chunk.group, [name]).column(0)).cast(layout.id_type).to_pylist()
-        places = {place for place, row_id in enumerate(here[: chunk.rows]) if row_id in ids}
+        places = {place for place, row_id in enumerate(_ids(layout, chunk)) if row_id in ids}
         if places:
             found |= {row.id: row for row in read_measurements(layout, chunk._replace(rows=max(places) + 1), places)}
     return found
@@ -178,8 +233,10 @@ def read_measurements(layout: Layout, chunk: Chunk, only: Collection[int] | None
     file = layout.root / chunk.name
     if chunk.stamp not in (None, stamp(file)):
         raise Stopped(f"{file} was rewritten during the job. Run it again: what is finished is kept.")
-    left = chunk.rows
+    left, of_folders = chunk.rows, _partition_cells(layout, chunk)
     for batch in read_batches(file, chunk.group or 0):
+        for name, cell in of_folders.items():
+            batch = batch.append_column(name, pa.repeat(cell, len(batch)))
         found = match_columns(file, batch.schema, _known(layout.tensors))
         columns = {name: batch.column(spelling) for name, spelling in found.items()}
         carried = {name: batch.column(name) for name in layout.carried.names if name in batch.schema.names}

@@ -1,29 +1,37 @@
 """Datasets of clean images: folders, Parquet in the Hugging Face layout, and WebDataset tars."""
 
+import json
 import os
 import posixpath
 import re
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from pipeline.data.datasets.image_columns import ImageColumns, has_image_column, image_columns, partition_label
+from pipeline.data.datasets.tables import Partition, Tables, find_tables
 from pipeline.data.datasets.webdataset import UNPACK, index_tar, is_compressed_tar, is_tar, read_samples
 from pipeline.data.images.codec import Unreadable, has_image_extension, has_image_signature, read_image
 from pipeline.data.results.manifest import IMAGES, MANIFEST, RESULTS
 from pipeline.data.storage.location import Listing, Location, list_input
-from pipeline.data.storage.parquet import check_row_sizes, is_parquet, match_columns, open_parquet, read_batches
+from pipeline.data.storage.parquet import (
+    check_row_sizes,
+    is_parquet,
+    null_count,
+    open_parquet,
+    read_batches,
+    read_schema,
+)
 from pipeline.data.storage.prefetch import prefetched
 from pipeline.errors import Refused
 from pipeline.settings import parse_json
 
-IMAGE_COLUMNS = ("image", "img")
-LABEL_COLUMNS = ("label", "labels", "class", "fine_label")
 MAX_PATH_BYTES, MAX_NAME_BYTES = 1024, 255
 MAX_PREFETCHED_BYTES = 2 * 2**20
+GROUPS_AT_ONCE = 8
 _SPLIT = re.compile(r"(?:^|/)(train|test|val|valid|validation)(?:-\d|/|\.parquet|\.tar)", re.IGNORECASE)
 
 
@@ -38,6 +46,11 @@ class Chunk(NamedTuple):
     """In a tar, the byte at which the run starts."""
     stamp: int | None = None
     """Of a file of measurements, as it was when its ids were checked."""
+    partition: str | None = None
+    """The file's partition values as JSON, which can be hashed and kept in a table."""
+
+    def partition_values(self) -> Partition:
+        return json.loads(self.partition or "{}")
 
 
 class Entry(NamedTuple):
@@ -92,15 +105,18 @@ def find_images(source: Location, without: Location | None = None) -> ImageSourc
     """Parquet files with an image column and tars, if there are any. Otherwise the image files."""
     listing = list_input(source, without).in_utf8()
     root = listing.root
-    tables = [name for name in listing.names if is_parquet(name)]
-    groups = dict(zip(tables, prefetched(root, partial(_row_groups, root), tables), strict=True))
+    tables = find_tables(listing, has_image_column)
+    groups = _row_groups(root, tables)
     chunks = [chunk for found in groups.values() for chunk in found or []]
     runs, notes = _tar_runs(root, [name for name in listing.names if is_tar(name)])
     # img2dataset writes each shard's captions and addresses to a Parquet file of the same name.
     shards = {chunk.name.rpartition(".")[0] for chunk in runs}
     unused = [name for name, found in groups.items() if found is None and name.rpartition(".")[0] not in shards]
     notes += [f"{name} has no image column, and is left out." for name in unused]
-    files = images_among(root, [name for name in listing.names if name not in groups and not is_tar(name)])
+    notes += tables.notes
+    files = images_among(
+        root, [name for name in listing.names if not (name in groups or is_parquet(name) or is_tar(name))]
+    )
     if (chunks or runs) and files:
         held = "Parquet" if chunks else "tars"
         notes.append(f"The input holds {held}, so its {len(files):,} loose image files are not read by themselves.")
@@ -112,7 +128,7 @@ def find_images(source: Location, without: Location | None = None) -> ImageSourc
     if not chunks:
         raise Refused(
             f"input {source} holds no images. Give a folder of image files, WebDataset tars, "
-            "or Parquet with a column `image` of struct<bytes, path>."
+            "or Parquet with a column `image`, `jpg`, `png` or `webp` of bytes or struct<bytes, path>."
         )
     splits = sorted({found[1].lower() for chunk in chunks if (found := _SPLIT.search(chunk.name))})
     if len(splits) > 1:
@@ -153,49 +169,34 @@ def _starts_as_image(file: Location) -> bool:
         return False
 
 
-def _is_encoded_image(kind: pa.DataType) -> bool:
-    if pa.types.is_struct(kind):
-        return kind.get_field_index("bytes") >= 0
-    return pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or pa.types.is_binary_view(kind)
+def _row_groups(root: Location, tables: Tables) -> dict[str, list[Chunk] | None]:
+    """The chunks of each file, or None for one with no image column."""
 
+    def chunks_of(name: str) -> list[Chunk] | None:
+        partition = json.dumps(tables.files[name]) if tables.files[name] else None
+        with open_parquet(root / name) as reader:
+            if not has_image_column(root / name, reader.schema_arrow):
+                return None
+            check_row_sizes(root / name, reader)
+            chunks, first_row = [], 0
+            for group in range(reader.num_row_groups):
+                rows = reader.metadata.row_group(group).num_rows
+                chunks += [Chunk(name, group, first_row, rows, partition=partition)] if rows else []
+                first_row += rows
+            return chunks
 
-def _columns(file: Location, schema: pa.Schema) -> dict[str, str]:
-    """The file's names for `image`, `label`, `id` and `status`, where it has them."""
-    found = match_columns(file, schema, [*IMAGE_COLUMNS, *LABEL_COLUMNS, "id", "status"])
-    images = [found[name] for name in IMAGE_COLUMNS if name in found]
-    labels = [found[name] for name in LABEL_COLUMNS if name in found]
-    images = [name for name in images if _is_encoded_image(schema.field(name).type)]
-    chosen = {key: names[0] for key, names in (("image", images), ("label", labels)) if names}
-    return chosen | {key: found[key] for key in ("id", "status") if key in found}
-
-
-def has_image_column(file: Location, schema: pa.Schema) -> bool:
-    return "image" in _columns(file, schema)
-
-
-def _row_groups(root: Location, name: str) -> list[Chunk] | None:
-    with open_parquet(root / name) as reader:
-        if not has_image_column(root / name, reader.schema_arrow):
-            return None
-        check_row_sizes(root / name, reader)
-        chunks, first_row = [], 0
-        for group in range(reader.num_row_groups):
-            rows = reader.metadata.row_group(group).num_rows
-            chunks += [Chunk(name, group, first_row, rows)] if rows else []
-            first_row += rows
-        return chunks
+    return dict(zip(tables.files, prefetched(root, chunks_of, tables.files), strict=True))
 
 
 def class_names(file: Location) -> Sequence[str]:
     """The names that Hugging Face's metadata gives to a Parquet file's integer labels, if it does."""
-    with open_parquet(file) as reader:
-        schema = reader.schema_arrow
+    schema = read_schema(file)
     remedy = "Write the file again, with sound metadata or none."
     try:
         names = parse_json((schema.metadata or {}).get(b"huggingface", b"{}"))
     except ValueError as error:
         raise Refused(f"{file}: its huggingface metadata cannot be read as JSON ({error}). {remedy}") from error
-    for key in ("info", "features", _columns(file, schema).get("label"), "names"):
+    for key in ("info", "features", image_columns(file, schema).label or "label", "names"):
         names = names.get(key) if isinstance(names, dict) else None
     if names is not None and not (isinstance(names, list) and all(isinstance(name, str | int) for name in names)):
         raise Refused(f"{file}: its huggingface metadata has the class names {names!r:.80}, not a list. {remedy}")
@@ -214,18 +215,17 @@ def paths_are_ids(source: ImageSource) -> bool:
     usable = True
     for name in sorted({chunk.name for chunk in source.chunks if chunk.group is not None}):
         file = source.root / name
-        with open_parquet(file) as reader:
-            columns = _columns(file, reader.schema_arrow)
+        columns = image_columns(file)
         # A batch at a time, because a few bytes can repeat one value a billion times.
-        if "id" in columns:
-            for row_id in (str(each) for each in _cells(file, columns["id"]) if each is not None):
+        if columns.id:
+            for row_id in (str(each) for each in _cells(file, columns.id) if each is not None):
                 if row_id in ids:
                     raise Refused(
                         f'input {source.root}: the id "{row_id:.200}" is duplicated. Give each row an id of its own.'
                     )
                 ids.add(row_id)
         elif usable:
-            for path in _cells(file, columns["image"] + ".path"):
+            for path in [None] if columns.by_format else _cells(file, columns.images[0] + ".path"):
                 usable = isinstance(path, str) and bool(path) and path not in paths and not climbs_out(path)
                 if not usable:
                     break
@@ -233,9 +233,9 @@ def paths_are_ids(source: ImageSource) -> bool:
     return usable and paths.isdisjoint(ids)
 
 
-def _cells(file: Location, column: str, group: int | None = None) -> Iterator[Any]:
+def _cells(file: Location, column: str) -> Iterator[Any]:
     """One column, or one field of a struct. Where there is no such field, each batch gives None."""
-    for batch in read_batches(file, group, [column]):
+    for batch in read_batches(file, None, [column]):
         found = pa.Table.from_batches([batch]).flatten()
         yield from found.column(0).to_pylist() if found.num_columns else [None]
 
@@ -271,36 +271,57 @@ def read_chunk(root: Location, chunk: Chunk, by_path: bool = False) -> Iterator[
     if chunk.group is None:
         yield _file_entry(chunk.name, read_image(file))
         return
-    for row, name, image, label in _table_rows(file, chunk, by_path, with_bytes=True):
-        yield Entry(row, name, image_bytes(image, file.parent), label if isinstance(label, int | None) else str(label))
+    columns, of_file = image_columns(file), partition_label(chunk.partition_values())
+    for row, values in _rows(file, chunk, [*columns.images, columns.id, columns.label, columns.status]):
+        if not columns.records_failure(values):
+            label = values[columns.label] if columns.label else of_file
+            label = label if isinstance(label, int | None) else str(label)
+            name = _row_id(chunk, row, columns, values, by_path)
+            yield Entry(row, name, image_bytes(columns.image(values), file.parent), label)
 
 
 def image_rows(listing: Listing) -> Iterator[tuple[Chunk, int, str]]:
     """The chunk, the row within it and the id of each image in the listing's Parquet, as `degrade` names them."""
     root = listing.root
-    names = Listing(root, list(filter(is_parquet, listing.names))).in_utf8().names
-    chunks = [chunk for found in prefetched(root, partial(_row_groups, root), names) for chunk in found or []]
+    groups = _row_groups(root, find_tables(listing, has_image_column))
+    chunks = [chunk for found in groups.values() for chunk in found or []]
     by_path = paths_are_ids(ImageSource(root, chunks, []))
-    for chunk in chunks:
-        for row, name, _, _ in _table_rows(root / chunk.name, chunk, by_path, with_bytes=False):
-            yield chunk, row, name
+
+    def rows_of(chunk: Chunk) -> list[tuple[Chunk, int, str]]:
+        file = root / chunk.name
+        columns = image_columns(file)
+        failures = _failures(file, chunk, columns)
+        rows = _rows(file, chunk, [columns.id or (columns.images[0] + ".path" if by_path else None)])
+        return [
+            (chunk, row, _row_id(chunk, row, columns, values, by_path)) for row, values in rows if row not in failures
+        ]
+
+    for rows in prefetched(root, rows_of, chunks, GROUPS_AT_ONCE):
+        yield from rows
 
 
-def _table_rows(file: Location, chunk: Chunk, by_path: bool, with_bytes: bool) -> Iterator[tuple[int, str, Any, Any]]:
-    """The place, id, image and label of each row, but for those that record a failure in place of an image."""
-    with open_parquet(file) as reader:
-        columns = _columns(file, reader.schema_arrow)
-    wanted = dict(columns)
-    if not with_bytes and not ("status" in columns and "failed" in _cells(file, columns["status"], chunk.group)):
-        del wanted["image"]
-        wanted |= {"image": columns["image"] + ".path"} if by_path and "id" not in columns else {}
-    batches = read_batches(file, chunk.group, list(wanted.values()))
-    for row, values in zip(range(chunk.rows), (each for batch in batches for each in batch.to_pylist()), strict=False):
-        image, label, row_id, status = (values.get(columns.get(key, "")) for key in ("image", "label", "id", "status"))
-        if status == "failed" and image is None:
-            continue
-        row_id = image["path"] if by_path and "id" not in columns else row_id
-        yield row, f"{chunk.name}#{chunk.first_row + row}" if row_id is None else str(row_id), image, label
+def _rows(file: Location, chunk: Chunk, columns: Sequence[str | None]) -> Iterator[tuple[int, dict[str, Any]]]:
+    batches = read_batches(file, chunk.group, [name for name in columns if name])
+    return zip(range(chunk.rows), (each for batch in batches for each in batch.to_pylist()), strict=False)
+
+
+def _row_id(chunk: Chunk, row: int, columns: ImageColumns, values: dict[str, Any], by_path: bool) -> str:
+    given = values[columns.id] if columns.id else columns.image(values)["path"] if by_path else None
+    return f"{chunk.name}#{chunk.first_row + row}" if given is None else str(given)
+
+
+def _failures(file: Location, chunk: Chunk, columns: ImageColumns) -> set[int]:
+    """The rows that record a failure. The images are read only if the statuses and the footer do not settle it."""
+    statuses = _rows(file, chunk, [columns.status]) if columns.status else ()
+    failed = {row for row, values in statuses if str(values[columns.status or ""]).startswith("failed")}
+    if columns.by_format:
+        settled = len(columns.images) == 1 and null_count(file, chunk.group or 0, columns.images[0]) == len(failed)
+    else:
+        settled = not failed
+    if settled:
+        return failed
+    rows = _rows(file, chunk, [*columns.images, columns.status])
+    return {row for row, values in rows if columns.records_failure(values)}
 
 
 def image_bytes(image: Any, folder: Location) -> bytes:

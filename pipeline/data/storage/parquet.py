@@ -48,11 +48,26 @@ def open_parquet(file: Location) -> pq.ParquetFile:
         return pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
 
 
+def read_schema(file: Location) -> pa.Schema:
+    with open_parquet(file) as reader:
+        return reader.schema_arrow
+
+
 def stamp(file: Location) -> int:
     """It changes when rows come, go or move, since the footer holds each row group's place, size and range."""
     with file.open() as stream:
         size = stream.size()
         return zlib.crc32(stream.read_at(min(size, 2**16), max(0, size - 2**16)), size % 2**32)
+
+
+def null_count(file: Location, group: int, column: str) -> int | None:
+    """How many values of a flat column are null in one row group, if the footer says."""
+    with open_parquet(file) as reader:
+        metadata = reader.metadata.row_group(group)
+        for each in map(metadata.column, range(metadata.num_columns)):
+            if each.path_in_schema == column and each.statistics is not None:
+                return each.statistics.null_count
+    return None
 
 
 def group_bytes(group: pq.RowGroupMetaData) -> int:

@@ -3,14 +3,18 @@
 from collections.abc import Sequence
 from functools import partial
 
-from pipeline.data.datasets.measurements import MeasurementSet, find_measurements
-from pipeline.data.datasets.sources import has_image_column
+import pyarrow as pa
+
+from pipeline.data.datasets.image_columns import has_image_column
+from pipeline.data.datasets.measurements import MeasurementSet, find_measurements, partitioned_ids
+from pipeline.data.datasets.tables import find_tables
 from pipeline.data.images.codec import has_image_extension
+from pipeline.data.results.backfill import backfill
 from pipeline.data.results.manifest import RESULTS
 from pipeline.data.results.schemas import result_schema
 from pipeline.data.results.store import RowStore, Stored
-from pipeline.data.storage.location import Listing
-from pipeline.data.storage.parquet import is_parquet, match_columns, open_parquet
+from pipeline.data.storage.location import Listing, Location
+from pipeline.data.storage.parquet import match_columns, read_schema
 from pipeline.errors import Refused
 from pipeline.evaluation.findings import ResultStats
 from pipeline.evaluation.report.gallery import restore_sections
@@ -31,13 +35,16 @@ from pipeline.workflows.restore.pending import Pending
 
 def holds_measurements(listing: Listing) -> bool:
     """Parquet without a column y is something else if it holds images, or lies beside them as their catalogue."""
-    tables = images = False
-    for file in (listing.root / name for name in listing.names if is_parquet(name)):
-        with open_parquet(file) as reader:
-            if match_columns(file, reader.schema_arrow, ["y"]):
-                return True
-            tables, images = True, images or has_image_column(file, reader.schema_arrow)
-    return tables and not images and not any(map(has_image_extension, listing.names))
+    files, images = find_tables(listing, needed=lambda file: _has_y(file, read_schema(file))).files, False
+    for file in (listing.root / name for name in files):
+        if _has_y(file, schema := read_schema(file)):
+            return True
+        images = images or has_image_column(file, schema)
+    return bool(files) and not images and not any(map(has_image_extension, listing.names))
+
+
+def _has_y(file: Location, schema: pa.Schema) -> bool:
+    return bool(match_columns(file, schema, ["y"]))
 
 
 class MeasurementInput:
@@ -60,6 +67,9 @@ class MeasurementInput:
     def prepare(self, card: PriorConfig) -> Pending:
         if self.count == self._found.total:
             self.store.forget_failures()
+        for note in self._found.notes:
+            log(note)
+        backfill(self.store, self._found.partitioned, partial(partitioned_ids, self._found))
         return Pending(self.count, self.store.stored)
 
     def digests(self, stored: Stored) -> Digests:
