@@ -159,6 +159,13 @@ def test_features_that_are_allowed_but_unused_are_no_obstacle(table):
     assert list(carried(table)) == ["kept"]
 
 
+def test_text_that_a_delete_rewrote_as_views_is_carried(tmp_path):
+    views = {"site": pa.array(["n"], pa.string_view()), "tags": pa.array([["t"]], pa.list_(pa.string_view()))}
+    pq.write_table(pa.table({"id": ["a"], "y": [[0.5]], "y_shape": [[1, 1, 1]], **views}), tmp_path / "0.parquet")
+    measured(tmp_path / "1.parquet", "b", site="s", tags=["u"])
+    assert carried(tmp_path) == {"a": {"site": "n", "tags": ["t"]}, "b": {"site": "s", "tags": ["u"]}}
+
+
 def test_deleted_images_are_not_trained_on(tmp_path):
     for name in "ab":
         write_rows(tmp_path / f"{name}.parquet", [{"image": name.encode()}])

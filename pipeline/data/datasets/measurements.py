@@ -127,7 +127,8 @@ def find_measurements(listing: Listing, tensors: Collection[str], limit: int | N
             found = _check_schema(file, reader.schema_arrow, tensors, partition)
             columns |= {key for key in ("operator", "noise") if partition.get(key)}
             columns |= {key for key, spelling in found.items() if reader.schema_arrow.field(spelling).type != pa.null()}
-            carried.append(pa.schema([each for each in reader.schema_arrow if each.name not in found.values()]))
+            others = (each for each in reader.schema_arrow if each.name not in found.values())
+            carried.append(pa.schema(map(_without_views, others)))
             check_row_sizes(file, reader)
             # Two rows are enough to show that a folder's id repeats.
             of_folder = pa.array([partition.get("id")] * min(2, reader.metadata.num_rows), pa.string())
@@ -160,6 +161,20 @@ def find_measurements(listing: Listing, tensors: Collection[str], limit: int | N
     ]
     layout = Layout(listing.root, id_type, tuple(tensors), nullable)
     return MeasurementSet(layout, shards, frozenset(columns), total, tuple(of_folders), notes)
+
+
+def _without_views(column: pa.Field) -> pa.Field:
+    """delta-rs and DataFusion write text and bytes as views, of which Arrow cannot take single rows."""
+    kind = column.type
+    if pa.types.is_struct(kind):
+        return column.with_type(pa.struct(map(_without_views, kind)))
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        return column.with_type(
+            (pa.list_ if pa.types.is_list(kind) else pa.large_list)(_without_views(kind.value_field))
+        )
+    if pa.types.is_string_view(kind):
+        return column.with_type(pa.string())
+    return column.with_type(pa.binary()) if pa.types.is_binary_view(kind) else column
 
 
 def _partition_types(
@@ -239,14 +254,16 @@ def read_measurements(layout: Layout, chunk: Chunk, only: Collection[int] | None
             batch = batch.append_column(name, pa.repeat(cell, len(batch)))
         found = match_columns(file, batch.schema, _known(layout.tensors))
         columns = {name: batch.column(spelling) for name, spelling in found.items()}
-        carried = {name: batch.column(name) for name in layout.carried.names if name in batch.schema.names}
+        carried = {
+            each.name: batch[each.name].cast(each.type) for each in layout.carried if each.name in batch.schema.names
+        }
         for index in range(min(left, len(batch))):
             if only is not None and chunk.rows - left + index not in only:
                 continue
             cells = {name: column[index] for name, column in columns.items() if column[index].is_valid}
             row_id = cells["id"].as_py()
             # Carried cells stay Arrow: through Python, nanoseconds and extension types would be lost.
-            own = {name: column.take([index]).cast(layout.carried.field(name).type) for name, column in carried.items()}
+            own = {name: column.take([index]) for name, column in carried.items()}
             row = Measurement(str(row_id) if layout.id_type == pa.string() else row_id, chunk.name, own)
             try:
                 _fill(row, cells, layout.tensors, file.parent)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import posixpath
 import re
 import warnings
 from collections.abc import Iterator
@@ -26,32 +27,67 @@ def check_file_size(name: str, size: int) -> None:
 
 @dataclass(frozen=True)
 class Folder:
+    """Its files go by their paths from it, which may start with `..`."""
+
     source: str
     root: Path
     commit: str | None = None
     remote: frozenset[str] = field(default_factory=frozenset)
+    """All files of the repository, if the Hub has answered."""
+    inside: str = ""
+    """This folder's path in its repository."""
+
+    def _in_repository(self, name: str) -> str:
+        return posixpath.normpath(posixpath.join(self.inside, name))
+
+    def _path(self, name: str) -> Path:
+        return Path(os.path.normpath(self.root / name))
 
     def has(self, name: str) -> bool:
-        return name in self.remote or (self.root / name).is_file()
+        if self.commit and self._in_repository(name).startswith("../"):
+            return False
+        return self._in_repository(name) in self.remote or os.path.isfile(self._path(name))
 
     def first(self, *names: str) -> str | None:
         return next((name for name in names if self.has(name)), None)
 
+    def names(self, subfolder: str) -> list[str]:
+        place = self._in_repository(subfolder)
+        remote = {posixpath.basename(name) for name in self.remote if (posixpath.dirname(name) or ".") == place}
+        return sorted(remote | {file.name for file in self._path(subfolder).glob("*") if file.is_file()})
+
+    def address(self, name: str) -> str:
+        """A file's name as `model` takes it."""
+        if not self.commit:
+            return str(self._path(name))
+        repo, revision, _ = _parse(self.source)
+        return f"hf://{repo}{f'@{revision}' if revision else ''}:{self._in_repository(name)}"
+
+    def remedy(self, otherwise: str) -> str:
+        """What to do about a file that is missing."""
+        offline = self.commit and not self.remote
+        return "Only the cache was read: load it once with the Hub in reach." if offline else otherwise
+
     def read(self, name: str) -> bytes:
-        path = self.root / name
-        if name in self.remote and not path.is_file():
+        path, stored = self._path(name), self._in_repository(name)
+        if stored in self.remote and not path.is_file():
             with hub_errors(self.source):
-                import_extra("huggingface_hub").hf_hub_download(_parse(self.source)[0], name, revision=self.commit)
+                import_extra("huggingface_hub").hf_hub_download(_parse(self.source)[0], stored, revision=self.commit)
         try:
-            check_file_size(f"{self.source}/{name}", path.stat().st_size)
+            check_file_size(self.address(name), path.stat().st_size)
             return path.read_bytes()
         except OSError as error:
-            raise Refused(f"{self.source}/{name} cannot be read: {error.strerror}. Check the file.") from error
+            raise Refused(f"{self.address(name)} cannot be read: {error.strerror}. Check the file.") from error
 
 
-def hub_folder(source: str, descriptions: tuple[str, ...]) -> Folder:
-    """One commit of `hf://owner/repo@revision`. The `descriptions` come at once, and weights when they are read."""
-    repo, revision = _parse(source)
+def hub_path(source: str) -> str:
+    """The PATH of `hf://owner/repo@revision:PATH`, which may be empty."""
+    return _parse(source)[2]
+
+
+def hub_folder(source: str, inside: str, descriptions: tuple[str, ...]) -> Folder:
+    """A folder in one commit of `hf://owner/repo@revision`. The `descriptions` come at once, the rest when read."""
+    repo, revision, _ = _parse(source)
     hub = import_extra("huggingface_hub")
     with hub_errors(source):
         try:
@@ -61,9 +97,9 @@ def hub_folder(source: str, descriptions: tuple[str, ...]) -> Folder:
                 root = Path(hub.snapshot_download(repo, revision=revision, allow_patterns=[], local_files_only=True))
             except FileNotFoundError:
                 raise unanswered from None
-            return Folder(source, root, root.name)
+            return Folder(source, root / inside, root.name, inside=inside)
         names = frozenset(file.rfilename for file in info.siblings)
-        found = [name for name in descriptions if name in names]
+        found = [path for name in descriptions if (path := posixpath.join(inside, name)) in names]
         if not found:
             return Folder(source, Path(os.devnull))
         # Downloading by the revision's name records its commit, which is how an offline run finds it.
@@ -71,14 +107,17 @@ def hub_folder(source: str, descriptions: tuple[str, ...]) -> Folder:
         root = Path(hub.hf_hub_download(repo, found[0], revision=revision)).parents[found[0].count("/")]
         for name in found[1:]:
             hub.hf_hub_download(repo, name, revision=root.name)
-        return Folder(source, root, root.name, names)
+        return Folder(source, root / inside, root.name, names, inside)
 
 
-def _parse(source: str) -> tuple[str, str | None]:
-    match = re.fullmatch(r"hf://([\w.-]+/[\w.-]+)/?(?:@(\w[\w./-]*))?", source, re.IGNORECASE)
+def _parse(source: str) -> tuple[str, str | None, str]:
+    match = re.fullmatch(r"hf://([\w.-]+/[\w.-]+)/?(?:@(\w[\w./-]*))?(?::(\w[\w./-]*))?", source, re.IGNORECASE)
     if match is None or ".." in source:
-        raise Refused(f"model {source} does not name a Hub model. Write hf://owner/repo or hf://owner/repo@revision.")
-    return match[1], match[2]
+        raise Refused(
+            f"model {source} does not name a Hub model. Write hf://owner/repo or hf://owner/repo@revision, "
+            "followed by :PATH for a folder or a file in it."
+        )
+    return match[1], match[2], posixpath.normpath(match[3]) if match[3] else ""
 
 
 @contextmanager

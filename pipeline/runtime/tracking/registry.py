@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 from pipeline.data.storage.location import Location
 from pipeline.errors import Refused
+from pipeline.networks.checkpoints.diffusers_weights import holds_ema
 from pipeline.networks.checkpoints.hub import check_file_size
-from pipeline.networks.loading import FIRST_PHOTO, PHOTO, load_prior
+from pipeline.networks.loading import FIRST_PHOTO, PHOTO, load_first_edition, load_prior
 from pipeline.networks.prior import CARD, WEIGHTS, Prior
-from pipeline.runtime.console import without_secrets
+from pipeline.runtime.console import log, without_secrets
 
 
 @dataclass(frozen=True)
@@ -48,13 +49,21 @@ def pin(model: str) -> Pinned:
         uri, prior = without_secrets(model), _from_storage(Location.parse(model, "model"))
     else:
         uri, prior = resolve(model), load_prior(model)
+        # An exported prior keeps its provenance, but nothing was chosen in loading it.
+        if (taken := prior.card.provenance).get("source") == model and "weights" in taken:
+            kind = "EMA weights" if holds_ema(str(taken["weights"])) else "weights"
+            log(f"{model} stands for the {kind} {taken['weights']}, with the scheduler {taken['scheduler']}.")
     return Pinned(prior, uri, prior.digest())
 
 
 def earlier_editions(pinned: Pinned | None) -> Iterator[Pinned]:
-    """The weights that a built-in prior's name stood for in earlier releases, newest first."""
+    """The weights that a built-in prior's name, or a diffusers folder, stood for in earlier releases, newest first."""
     if pinned and pinned.uri == PHOTO:
         yield pin(FIRST_PHOTO)
+    elif pinned and "weights" in pinned.prior.card.provenance and (first := load_first_edition(pinned.uri)):
+        uri, prior = first
+        if (digest := prior.digest()) != pinned.digest:
+            yield Pinned(prior, uri, digest)
 
 
 def _from_storage(source: Location) -> Prior:
