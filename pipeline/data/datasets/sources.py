@@ -224,8 +224,10 @@ def paths_are_ids(source: ImageSource) -> bool:
                         f'input {source.root}: the id "{row_id:.200}" is duplicated. Give each row an id of its own.'
                     )
                 ids.add(row_id)
+        elif columns.by_format:
+            usable = False
         elif usable:
-            for path in [None] if columns.by_format else _cells(file, columns.images[0] + ".path"):
+            for path in _cells(file, columns.images[0] + ".path"):
                 usable = isinstance(path, str) and bool(path) and path not in paths and not climbs_out(path)
                 if not usable:
                     break

@@ -93,8 +93,7 @@ def _find_scheduler(folder: Folder, config: str) -> str:
     # A guess would load without complaint, and give wrong images if the model predicts anything but the noise.
     remedy = (
         f"{'Download it, and copy' if folder.commit else 'Copy'} the folder scheduler of its pipeline into it. "
-        "Or write that file yourself. For the defaults of diffusers' train_unconditional.py, it is "
-        + _USUAL_SCHEDULER
+        "Or write that file yourself. For the defaults of diffusers' train_unconditional.py, it is " + _USUAL_SCHEDULER
     )
     raise Refused(
         f"model {folder.source} has no {SCHEDULERS[1]} in or above it, to say which noise levels and prediction "

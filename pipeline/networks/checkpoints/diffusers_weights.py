@@ -67,7 +67,8 @@ def read_weights(folder: Folder, name: str) -> dict[str, Tensor]:
     """Those of one file, or of the shards that an index names."""
     if not name.endswith(".json"):
         return read_state_dict(folder.read(name), folder.address(name))
-    shards, weights, size = _shards(folder, name), {}, 0
+    weights: dict[str, Tensor] = {}
+    shards, size = _shards(folder, name), 0
     for shard in (each for each in shards if not folder.has(each)):
         raise Refused(f"model {folder.source} lacks the shard {shard}. {folder.remedy('Copy it again.')}")
     for shard, keys in shards.items():
