@@ -13,7 +13,7 @@ from PIL import ExifTags, Image, ImageCms, ImageDraw, ImageOps, PngImagePlugin
 
 from pipeline.data.images.codec import decode, decode_pages
 from pipeline.data.images.png import png_file
-from pipeline.data.images.writer import PageWithProvenance, encode_pages
+from pipeline.data.images.writer import PageWithProvenance, encode_copy
 from pipeline.errors import BadRow
 from tests.support import photograph
 
@@ -25,7 +25,7 @@ TAGS = ExifTags.Base
 
 
 def copied(content, wanted="png"):
-    return encode_pages((PageWithProvenance(page, RECORD) for page in decode_pages(content)), wanted)
+    return encode_copy((PageWithProvenance(page, RECORD) for page in decode_pages(content)), wanted)[:2]
 
 
 def saved(pixels, kind, **options):
@@ -110,7 +110,7 @@ def test_maker_notes_keep_their_place_in_a_tiff_and_each_page_its_exif():
     exif, note = Image.Exif(), b"offsets from the header"
     exif[ExifTags.IFD.Exif] = {TAGS.MakerNote: note, TAGS.DateTimeOriginal: "1927:04:17 14:30:00"}
     (page,) = decode_pages(saved(RGBA[..., :3], "JPEG", exif=exif.tobytes()))
-    content = encode_pages(iter([PageWithProvenance(page, RECORD)] * 2), "tiff")[1]
+    content = encode_copy(iter([PageWithProvenance(page, RECORD)] * 2), "tiff")[1]
     assert content.index(note) == exif.tobytes().removeprefix(b"Exif\0\0").index(note)
     second = content.replace(b"1927", b"1928", 1)
     dates = [each.tags["ExifTag"].value["DateTimeOriginal"] for each in tifffile.TiffFile(io.BytesIO(second)).pages]
@@ -190,7 +190,7 @@ def test_jpeg_gives_way_to_png_for_transparency():
 
 def test_an_enlarged_page_keeps_its_size_on_paper():
     (page,) = decode_pages(saved(RGBA, "PNG", dpi=(300, 300)))
-    image = opened(encode_pages(iter([PageWithProvenance(page.showing(np.zeros((3, 12, 18))), RECORD)]), "png")[1])
+    image = opened(encode_copy(iter([PageWithProvenance(page.showing(np.zeros((3, 12, 18))), RECORD)]), "png")[1])
     assert (image.size, image.mode, round(image.info["dpi"][0])) == ((18, 12), "RGBA", 600)
 
 

@@ -1,21 +1,34 @@
-"""An archive's masks, which are white where an image is damaged."""
+"""An archive's masks, which are white where an image is damaged, or transparent where the damage was erased."""
 
 from collections.abc import Iterator
 from functools import reduce
-from itertools import chain, repeat
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pipeline.data.images.codec import decode_pages
 from pipeline.data.images.page import CheckSize, Page, check_size
-from pipeline.data.images.transforms import to_floats
+from pipeline.data.images.transforms import to_floats, white_of
 from pipeline.errors import BadRow
 
 _NO_MORE: Any = object()
 _MOST_GREY = 0.25
+_ON_PICTURE = "much of it is neither black nor white. Draw the marks on black, not on the picture"
 _CELL, _MOST_WHITE, _MOST_WHITE_CELLS = 16, 0.85, 0.5
 """Scattered pixels may nearly all be missing. A mask that is white in whole areas as well was drawn the wrong way."""
+_SAMPLE_SIDE, _SAME, _FLAT = 1024, 0.03, 0.98
+"""A mask is compared with its picture on a grid, and is the same if it differs no more than JPEG would make it."""
+
+
+class _Mask(NamedTuple):
+    unmarked: np.ndarray
+    """Where it is not white."""
+    opaque: np.ndarray | None
+    """None if it is so all over."""
+    sample: np.ndarray
+    fault: str | None
+    """Why its white cannot be taken for the damage."""
 
 
 def with_masks(
@@ -23,36 +36,98 @@ def with_masks(
 ) -> Iterator[tuple[Page, np.ndarray | None]]:
     """Each page, and where it is undamaged. A mask of one page serves them all."""
     masks = _masks(mask, check) if mask is not None else iter([None])
-    first, second = next(masks), next(masks, _NO_MORE)
-    each = repeat(first) if second is _NO_MORE else chain([first, second], masks)
+    ahead = list(islice(masks, 2))
+    shared, observed = len(ahead) == 1, None
     for number, page in enumerate(decode_pages(content, check), start=1):
-        observed = next(each, _NO_MORE)
-        if observed is _NO_MORE:
-            raise BadRow(f"its mask has no page {number}. Give it one page, or one for each")
-        if observed is not None and observed.shape != page.pixels.shape[1:]:
-            sizes = ("×".join(f"{side:,}" for side in shape[::-1]) for shape in (observed.shape, page.pixels.shape[1:]))
-            raise BadRow("its mask is {}, but the image is {} when upright. Give them one size".format(*sizes))
+        if number == 1 or not shared:
+            if (own := ahead.pop(0) if ahead else next(masks, _NO_MORE)) is _NO_MORE:
+                raise BadRow(f"its mask has no page {number}. Give it one page, or one for each")
+            observed = None if own is None else _undamaged(own, page)
+            del own
+        if observed is not None:
+            _check_size(observed, page)
         yield page, None if observed is None or observed.all() else observed
 
 
-def _masks(content: bytes, check: CheckSize) -> Iterator[np.ndarray]:
+def _masks(content: bytes, check: CheckSize) -> Iterator[_Mask]:
     try:
-        yield from map(_undamaged, decode_pages(content, check))
+        yield from map(_mask, decode_pages(content, check))
     except BadRow as error:
         raise BadRow(f"its mask cannot be used: {error}") from error
 
 
-def _undamaged(page: Page) -> np.ndarray:
-    white = to_floats(reduce(np.maximum, page.pixels))
+def _check_size(mask: np.ndarray, page: Page) -> None:
+    if mask.shape != page.pixels.shape[1:]:
+        sizes = ("×".join(f"{side:,}" for side in shape[::-1]) for shape in (mask.shape, page.pixels.shape[1:]))
+        raise BadRow("its mask is {}, but the image is {} when upright. Give them one size".format(*sizes))
+
+
+def _on_grid(values: np.ndarray) -> np.ndarray:
+    down, across = (1 + side // _SAMPLE_SIDE for side in values.shape[-2:])
+    return values[..., ::down, ::across]
+
+
+def _sample(page: Page) -> np.ndarray:
+    return to_floats(reduce(np.maximum, _on_grid(page.pixels)))
+
+
+def _mask(page: Page) -> _Mask:
+    white, opaque, fault = to_floats(reduce(np.maximum, page.pixels)), None, None
     if page.extra is not None and page.kinds[0]:
         white *= to_floats(page.extra[0])
-    cells = undamaged = white < 0.5
-    if undamaged.all() and (white.any() or (page.extra is not None and np.ptp(page.extra[0]))):
-        raise BadRow("its marks are dark, and only white marks damage. Make them 255 in 8 bits")
-    if np.mean((white > 0.2) & (white < 0.8)) > _MOST_GREY:
-        raise BadRow("much of it is neither black nor white. Draw the marks on black, not on the picture")
-    for axis, side in enumerate(white.shape):
-        cells = np.logical_or.reduceat(cells, range(0, side, _CELL), axis)
-    if 1 - undamaged.mean() > _MOST_WHITE and 1 - cells.mean() > _MOST_WHITE_CELLS:
-        raise BadRow("it is white nearly all over, and white marks the damage. Invert it")
+        opaque = page.extra[0] >= white_of(page.extra) / 2
+    unmarked = white < 0.5
+    if unmarked.all() and (white.any() or (page.extra is not None and np.ptp(page.extra[0]))):
+        fault = "its marks are dark, and only white marks damage. Make them 255 in 8 bits"
+    elif np.mean((white > 0.2) & (white < 0.8)) > _MOST_GREY:
+        fault = _ON_PICTURE
+    return _Mask(unmarked, None if opaque is None or opaque.all() else opaque, _sample(page), fault)
+
+
+def _undamaged(mask: _Mask, page: Page) -> np.ndarray:
+    _check_size(mask.unmarked, page)
+    picture = _sample(page)
+    if mask.opaque is not None and _is_erased(mask.sample, _on_grid(mask.opaque), picture):
+        undamaged, fault = mask.opaque, None
+        inverted = "it is transparent nearly all over, and that marks the damage. Erase only the damage"
+    else:
+        undamaged, fault = mask.unmarked, mask.fault
+        inverted = "it is white nearly all over, and white marks the damage. Invert it"
+        # On a dark picture, every highlight would be taken for a mark.
+        ground = _on_grid(undamaged if mask.opaque is None else undamaged & mask.opaque) & (picture > 2 * _SAME)
+        if ground.mean() > 1 - _FLAT and np.ptp(mask.sample[ground]) > _SAME and _shows(mask.sample, picture, ground):
+            fault = _ON_PICTURE
+    if not fault and _is_nearly_all(~undamaged):
+        fault = inverted
+    if fault:
+        raise BadRow(f"its mask cannot be used: {fault}")
     return undamaged
+
+
+def _is_nearly_all(marked: np.ndarray) -> bool:
+    if marked.mean() <= _MOST_WHITE:
+        return False
+    for axis, side in enumerate(marked.shape):
+        marked = np.logical_and.reduceat(marked, range(0, side, _CELL), axis)
+    return bool(marked.mean() > _MOST_WHITE_CELLS)
+
+
+def _shows(mask: np.ndarray, picture: np.ndarray, where: np.ndarray) -> bool:
+    return bool(np.abs(mask[where] - picture[where]).mean() < _SAME)
+
+
+def _is_erased(mask: np.ndarray, opaque: np.ndarray, picture: np.ndarray) -> bool:
+    """Whether the transparent part is the damage, rather than the empty ground of a layer of marks."""
+    if not opaque.any():
+        return False
+    white, black = np.mean(mask[opaque] > 1 - _SAME), np.mean(mask[opaque] < _SAME)
+    if white > _FLAT:
+        # White marks on an empty layer, unless they would cover nearly everything.
+        return _is_nearly_all(opaque)
+    if opaque.mean() <= 0.5:
+        return bool(opaque.mean() > 1 - _MOST_WHITE) and _shows(mask, picture, opaque)
+    # White on black is a drawing, even with a transparent margin, unless it is what the picture shows.
+    marks = opaque & (mask >= 0.5)
+    if white + black > 1 - _MOST_GREY and marks.any():
+        return _shows(mask, picture, opaque) and _shows(mask, picture, marks)
+    return True

@@ -15,9 +15,12 @@ from typing import Self
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
+from pipeline.data.images.heic import read_heic
+from pipeline.data.images.jxl import jxl_header, read_jxl
 from pipeline.data.images.page import MAX_FLOAT_PIXELS, MAX_PIXELS, CheckSize, Page, check_size
-from pipeline.data.images.pillow_reader import PILLOW_DECODERS, read_frames, read_heic
+from pipeline.data.images.pillow_reader import PILLOW_DECODERS, read_frames
 from pipeline.data.images.tiff import read_tiff
+from pipeline.data.images.tiff_pages import first_picture, open_tiff
 from pipeline.data.images.transforms import to_bytes, to_floats
 from pipeline.data.storage.location import Location
 from pipeline.errors import BadRow
@@ -43,7 +46,10 @@ _SIGNATURES = {
     "PNM": rb"P[1-6]\r?\n#|P[1-3]\s+\d+\s+\d+\s[\d\s]*(?:#|\Z)|P4\s+\d+\s+\d+\n|P[56]\s+\d+\s+\d+\s+\d+\s",
 }
 _PATTERNS = {name: re.compile(pattern, re.DOTALL) for name, pattern in _SIGNATURES.items()}
-_READABLE = ("PNG", "JPEG", "TIFF", "WebP", "BMP", "GIF", "AVIF", "HEIC", "PNM", "JPEG 2000")
+_READABLE = ("PNG", "JPEG", "TIFF", "WebP", "BMP", "GIF", "AVIF", "HEIC", "PNM", "JPEG 2000", "JPEG XL")
+_READERS = {"TIFF": read_tiff, "HEIC": read_heic, "JPEG XL": read_jxl}
+_JXL_HEAD_BYTES = 2**18
+"""Enough to pass the EXIF and XMP that may come before the size."""
 # Images that cannot be read count too, so that they are reported and not passed over.
 _EXTENSION = re.compile(
     r"\.(?:a?png|jpe?g|jpe|jfif|mpo|tiff?|webp|bmp|gif|avif|p[bgpn]m|jp[2fx]|j2[ck]"
@@ -133,10 +139,19 @@ def decode_pages(content: bytes, check: CheckSize = check_size) -> Iterator[Page
 
 
 def pixel_count(file: Location) -> int | None:
-    """Of the first page, from the header alone. None where that does not tell."""
+    """Of the first picture, from the header alone. None where that does not tell."""
     try:
         with file.open() as stream, _without_warnings():
-            return math.prod(Image.open(stream, formats=(*PILLOW_DECODERS, "TIFF")).size)
+            name = format_name(stream.read(32))
+            stream.seek(0)
+            if name == "TIFF":
+                with open_tiff(stream, stream.size()) as tiff:
+                    page = first_picture(tiff).page
+                    return page.imagelength * page.imagewidth
+            if name == "JPEG XL":
+                info = jxl_header(stream.read(_JXL_HEAD_BYTES), lambda height, width: None).info
+                return info.height * info.width or None
+            return math.prod(Image.open(stream, formats=PILLOW_DECODERS).size)
     except Exception:
         return None
 
@@ -147,7 +162,7 @@ def _opened(content: bytes, whole: bool, check: CheckSize) -> tuple[str | None, 
     name = format_name(content)
     if name and name not in _READABLE:
         raise BadRow(f"{name} files are not supported. Convert it to PNG or TIFF")
-    return name, (read_tiff if name == "TIFF" else read_heic if name == "HEIC" else read_frames)(content, whole, check)
+    return name, _READERS.get(name or "", read_frames)(content, whole, check)
 
 
 _ignoring, _readers, _readers_lock = ExitStack(), set[object](), threading.Lock()

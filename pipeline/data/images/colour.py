@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from pipeline.data.images.left_out import LeftOut
 from pipeline.errors import BadRow
 
 
@@ -23,6 +24,11 @@ def scaled(samples: np.ndarray, white: int) -> np.ndarray:
     if samples.dtype.kind not in "bu" or white > 65535:
         raise BadRow(f"{samples.dtype} samples have no agreed white. Save them as uint16, or as floats on [0, 1]")
     return np.divide(samples, white, dtype=np.float32)
+
+
+def overshoot(samples: np.ndarray) -> list[LeftOut]:
+    """What `scaled` takes from them."""
+    return [LeftOut.RANGE] if samples.dtype.kind == "f" and (samples.min() < 0 or samples.max() > 1) else []
 
 
 def grey_if_neutral(colours: np.ndarray, profile: bytes | None) -> np.ndarray:
@@ -48,10 +54,3 @@ def from_lab(lightness: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     lab = np.stack([lightness, a, b], axis=2, dtype=np.float32)
     profiles = imagecodecs.cms_profile("lab4"), imagecodecs.cms_profile("srgb")
     return imagecodecs.cms_transform(lab, *profiles, colorspace="lab", outcolorspace="rgb").clip(0, 1)
-
-
-def srgb_profile() -> bytes:
-    """For what was converted from CMYK or Lab."""
-    import imagecodecs
-
-    return imagecodecs.cms_profile("srgb")

@@ -37,7 +37,7 @@ def _read(exif: bytes, code: str, place: int) -> int:
     return struct.unpack_from(code, exif, place)[0] if place + struct.calcsize(code) <= len(exif) else 0
 
 
-def _directory(exif: bytes, place: int) -> dict[int, Field]:
+def directory(exif: bytes, place: int) -> dict[int, Field]:
     """Broken EXIF is common, so a field that cannot be read is passed over."""
     counter, word, width = ("Q", "Q", 8) if _read(exif, "H", 2) == 43 else ("H", "I", 4)
     found, left, first = {}, _MOST_BYTES, place + struct.calcsize(counter)
@@ -57,7 +57,7 @@ def number(exif: bytes, field: Field | None) -> int:
 
 
 def main_fields(exif: bytes) -> dict[int, Field]:
-    return _directory(exif, _read(exif, "I", 4)) if exif.startswith((b"II*\0", b"MM\0*")) else {}
+    return directory(exif, _read(exif, "I", 4)) if exif.startswith((b"II*\0", b"MM\0*")) else {}
 
 
 def resolution(exif: bytes) -> tuple[float, float] | None:
@@ -70,11 +70,34 @@ def resolution(exif: bytes) -> tuple[float, float] | None:
     return (values[0], values[1]) if all(values) else None
 
 
+def orientation_of(exif: bytes) -> int:
+    return number(exif, main_fields(exif).get(Base.Orientation))
+
+
+def _link(exif: bytes) -> int:
+    """The place of the offset of the second directory, which is the thumbnail's."""
+    return (first := _read(exif, "I", 4)) + 2 + 12 * _read(exif, "H", first)
+
+
+def has_thumbnail(exif: bytes) -> bool:
+    return bool(directory(exif, _read(exif, "I", _link(exif))))
+
+
+def with_unique_id(exif: bytes, digits: str) -> bytes:
+    """With as many of these 32 digits as there is room for in place of its ImageUniqueID, if it has one."""
+    changed, main = bytearray(exif), main_fields(exif)
+    for fields in (main, directory(exif, number(exif, main.get(IFD.Exif)))):
+        if field := fields.get(Base.ImageUniqueID):
+            size = len(field.value)
+            changed[field.start : field.start + size] = digits.encode()[: size - 1].ljust(size, b"\0")
+    return bytes(changed)
+
+
 def reshaped(exif: bytes, transposed: bool, scale: float) -> bytes | None:
     """For the picture once it is upright, or enlarged. The thumbnail, which shows the original, is unlinked."""
     if not (fields := main_fields(exif)):
         return None
-    changed, inner = bytearray(exif), _directory(exif, number(exif, fields.get(IFD.Exif)))
+    changed, inner = bytearray(exif), directory(exif, number(exif, fields.get(IFD.Exif)))
 
     def put(field: Field | None, value: float) -> None:
         if field and field.kind in _NUMBERS:
@@ -92,7 +115,7 @@ def reshaped(exif: bytes, transposed: bool, scale: float) -> bytes | None:
         if transposed and one and other:
             left, right = (slice(each.entry + 2, each.entry + 12) for each in (one, other))
             changed[left], changed[right] = changed[right], changed[left]
-    link = (first := _read(exif, "I", 4)) + 2 + 12 * _read(exif, "H", first)
+    link = _link(exif)
     changed[link : link + 4] = bytes(len(changed[link : link + 4]))
     return bytes(changed)
 
@@ -100,8 +123,8 @@ def reshaped(exif: bytes, transposed: bool, scale: float) -> bytes | None:
 def moved(exif: bytes, by: int) -> bytes:
     """The EXIF block with the offsets of its sub-IFDs shifted, so that it can lie this far into a TIFF file."""
     changed, main = bytearray(exif), main_fields(exif)
-    inner = [_directory(exif, number(exif, main.get(tag))) for tag in POINTERS]
-    inner.append(_directory(exif, number(exif, inner[0].get(IFD.Interop))))
+    inner = [directory(exif, number(exif, main.get(tag))) for tag in POINTERS]
+    inner.append(directory(exif, number(exif, inner[0].get(IFD.Interop))))
     for tag, field in (pair for each in inner for pair in each.items()):
         if len(field.value) > 4 or tag == IFD.Interop:
             place = (by + _read(exif, "I", field.entry + 8)) % 2**32
@@ -109,15 +132,15 @@ def moved(exif: bytes, by: int) -> bytes:
     return bytes(changed)
 
 
-def of_tiff_page(content: bytes, place: int, tags: Collection[int]) -> bytes | None:
-    """These tags of the page at this place in a TIFF file, with its EXIF and GPS directories."""
-    order, fields = byte_order(content), _directory(content, place)
+def of_tiff_page(content: bytes, fields: Mapping[int, Field], tags: Collection[int]) -> bytes | None:
+    """These tags among the fields of a page in a TIFF file, with its EXIF and GPS directories."""
+    order = byte_order(content)
     exif = bytearray(content[:2] + struct.pack(order + "HI", 42, 0))
 
-    def append(directory: Mapping[int, Field]) -> bytes:
+    def append(own: Mapping[int, Field]) -> bytes:
         """Append an IFD to the block, and return its offset as packed bytes."""
         entries = []
-        for tag, field in sorted(directory.items()):
+        for tag, field in sorted(own.items()):
             value = field.value
             if len(value) > 4:
                 value = struct.pack(order + "I", len(exif))
@@ -129,7 +152,7 @@ def of_tiff_page(content: bytes, place: int, tags: Collection[int]) -> bytes | N
 
     kept = {tag: field for tag, field in fields.items() if tag in tags}
     for tag in POINTERS:
-        inner = _directory(content, number(content, fields.get(tag)))
+        inner = directory(content, number(content, fields.get(tag)))
         inner.pop(IFD.Interop, None)
         kept |= {tag: Field(_LONG, 1, append(inner), 0, 0)} if inner else {}
     exif[4:8] = append(kept)

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from pipeline.data.images.left_out import LeftOut
 from pipeline.data.images.metadata import Metadata
 from pipeline.data.images.transforms import resized, to_floats, white_of
 from pipeline.errors import BadRow
@@ -29,6 +30,8 @@ class Page:
     kinds: tuple[int, ...] = ()
     """What each of those is."""
     metadata: Metadata = field(default_factory=Metadata)
+    infrared: np.ndarray | None = None
+    """(1, H, W), like `pixels`: a film scanner's infrared page, in which dust and scratches are dark."""
 
     @classmethod
     def upright(
@@ -39,30 +42,45 @@ class Page:
         extra: np.ndarray | None = None,
         kinds: tuple[int, ...] = (),
         metadata: Metadata | None = None,
+        infrared: np.ndarray | None = None,
     ) -> Self:
         """From arrays (H, W, C) as they are stored."""
-        metadata = (metadata or Metadata()).reshaped(transposed=orientation in range(5, 9))
-        return cls(
-            _upright(pixels, orientation),
-            bits,
-            None if extra is None else _upright(extra, orientation),
-            kinds,
-            metadata,
-        )
+        extra, infrared = (None if each is None else _upright(each, orientation) for each in (extra, infrared))
+        metadata = (metadata or Metadata()).upright(orientation)
+        return cls(_upright(pixels, orientation), bits, extra, kinds, metadata, infrared)
 
     def showing(self, pixels: np.ndarray) -> Self:
         """This page with new pixels. Its resolution is scaled, so that its printed size stays the same."""
         (channels, height, width), (_, new_height, new_width) = self.pixels.shape, pixels.shape
         page = replace(self, pixels=pixels)
-        if len(pixels) != channels:
-            page = replace(page, metadata=replace(page.metadata, icc=None))
+        if len(pixels) != channels and page.metadata.icc:
+            page = replace(page, metadata=replace(page.metadata, icc=None).lacking(LeftOut.PROFILE))
         if (new_height, new_width) == (height, width):
             return page
-        extra = self.extra
-        if extra is not None:
-            white, extra = white_of(extra), resized(to_floats(extra), new_height, new_width)
-            extra = extra if white == 1 else np.rint(extra * white).astype(np.uint8 if white == 255 else np.uint16)
-        return replace(page, extra=extra, metadata=page.metadata.reshaped(scale=new_width / width))
+        extra, infrared = (_resized(each, new_height, new_width) for each in (self.extra, self.infrared))
+        return replace(page, extra=extra, infrared=infrared, metadata=page.metadata.enlarged(new_width / width))
+
+    def samples(self, bits: int) -> np.ndarray:
+        """(H, W, C) or (H, W), with the extra channels. They are converted one at a time, to spare memory."""
+        dtype = {8: np.uint8, 16: np.uint16, 32: np.float32}[bits]
+        if self.extra is None and self.pixels.dtype == dtype and bits < 32:
+            samples = np.ascontiguousarray(self.pixels.transpose(1, 2, 0))
+        else:
+            planes = [*self.pixels, *(() if self.extra is None else self.extra)]
+            samples = np.empty((*planes[0].shape, len(planes)), dtype)
+            for index, plane in enumerate(planes):
+                if plane.dtype != dtype or bits == 32:
+                    plane = to_floats(plane).clip(0, 1)
+                    plane = plane if bits == 32 else np.rint(plane * (2**bits - 1))
+                samples[..., index] = plane
+        return samples[..., 0] if samples.shape[2] == 1 else samples
+
+
+def _resized(planes: np.ndarray | None, height: int, width: int) -> np.ndarray | None:
+    if planes is None:
+        return None
+    white, floats = white_of(planes), resized(to_floats(planes), height, width)
+    return floats if white == 1 else np.rint(floats * white).astype(planes.dtype)
 
 
 def _upright(samples: np.ndarray, orientation: Any) -> np.ndarray:

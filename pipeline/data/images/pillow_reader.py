@@ -1,23 +1,30 @@
-"""Reading every format but TIFF. Pillow does it, except where it would lose bits."""
+"""Reading the formats that Pillow opens. It decodes them too, except where it would lose bits."""
 
 import io
 import re
-from collections.abc import Generator
+from collections.abc import Callable, Generator
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageFile
 
-from pipeline.data.images.colour import from_cmyk, grey_if_neutral, in_own_depth, scaled, srgb_profile
-from pipeline.data.images.exif import main_fields, number, resolution
-from pipeline.data.images.metadata import EXIF_PREFIX, Metadata, png_chunks
+from pipeline.data.images import jpeg
+from pipeline.data.images.colour import from_cmyk, grey_if_neutral, in_own_depth, overshoot, scaled
+from pipeline.data.images.exif import orientation_of
+from pipeline.data.images.jp2 import jp2_bits, jp2_extra_kind, jp2_metadata, jp2_samples
+from pipeline.data.images.left_out import LeftOut
+from pipeline.data.images.metadata import Metadata
 from pipeline.data.images.page import ALPHA, MAX_PIXELS, CheckSize, Page, check_pages
+from pipeline.data.images.pillow_metadata import metadata_of
+from pipeline.data.images.profiles import srgb_profile
 from pipeline.errors import BadRow
 
 # Only these see a file. Some of Pillow's others, such as EPS, start a program.
 PILLOW_DECODERS = ("PNG", "JPEG", "BMP", "GIF", "PPM", "WEBP", "AVIF", "JPEG2000")
-_KEPT_CHUNKS = (b"gAMA", b"cHRM", b"sRGB", b"cICP", b"pHYs", b"tEXt", b"zTXt", b"iTXt")
-_REWRITTEN_TEXTS = (b"XML:com.adobe.xmp\0", b"Raw profile type exif\0", b"Raw profile type APP1\0")
+_INTERLACE = 28
+"""The place of that flag in a PNG."""
 
 # Pillow refuses an image of more than twice this, whatever its caller's own limit is.
 Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS // 2)
@@ -25,32 +32,46 @@ Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, 
 
 def read_frames(content: bytes, whole: bool, check_size: CheckSize) -> Generator[Page]:
     """Unless it is `whole`, only the first one's pixels."""
-    file = io.BytesIO(content)
-    with Image.open(file, formats=PILLOW_DECODERS) as image:
-        check_size(image.height, image.width)
-        # An unfinished download is filled up with zeros, which libjpeg decodes as if they were the picture.
-        if image.format == "JPEG" and content.find(b"\xff\xd9", file.tell()) < 0:
-            raise ValueError("its end marker is missing")
-        frames = _frames(image) if whole else [0]
+    file, left_out = io.BytesIO(content), set()
+    image = Image.open(file, formats=PILLOW_DECODERS)
+    check_size(image.height, image.width)
+    if image.format == "JPEG":
+        end = content.find(jpeg.END, file.tell(), jpeg.trailer_start(content))
+        if end < 0:
+            complete = jpeg.with_end_marker(content)
+            image, end = Image.open(io.BytesIO(complete), formats=["JPEG"]), len(complete) - 4
+        if content[end + 2 :].strip(b"\0\xff\r\n ")[2:]:
+            left_out.add(LeftOut.MAP if "mp" in image.info else LeftOut.TRAILER)
+    with image:
+        frames, others = _frames(image) if whole else ([0], set())
         check_pages(len(frames), len(frames) * image.height * image.width)
+        # Each frame of an MPO is a JPEG of its own. Those of an animation share what the file says.
+        describe: Callable[[], Metadata] = partial(metadata_of, image, content)
+        describe = describe if image.format == "MPO" else cache(describe)
         for frame in frames:
             image.seek(frame)
             check_size(image.height, image.width)
-            yield _page(image, content, whole)
+            yield _page(image, content, whole, lambda: describe().lacking(*left_out, *others))
 
 
-def _frames(image: Any) -> list[int]:
+def _frames(image: Any) -> tuple[list[int], set[LeftOut]]:
     if image.format != "MPO":
-        return list(range(getattr(image, "n_frames", 1)))
+        count = getattr(image, "n_frames", 1)
+        return list(range(count)), {LeftOut.TIMING} if count > 1 else set()
     # A camera's JPEG may also hold previews, and maps of depth or gain.
     kinds = [entry["Attribute"]["MPType"] for entry in image.mpinfo[0xB002]]
-    return [index for index, kind in enumerate(kinds) if not index or kind.startswith("Multi-Frame")]
+    others = {index: kind for index, kind in enumerate(kinds) if index and not kind.startswith("Multi-Frame")}
+    names = {LeftOut.PREVIEW if "Thumbnail" in kind else LeftOut.MAP for kind in others.values()}
+    return [index for index in range(len(kinds)) if index not in others], names
 
 
-def _page(image: ImageFile.ImageFile, content: bytes, whole: bool) -> Page:
+def _page(image: ImageFile.ImageFile, content: bytes, whole: bool, describe: Callable[[], Metadata]) -> Page:
     deep = _deep_samples(image, content)
     if deep and image.tell():
         raise BadRow("an animation of more than 8 bits is not supported. Save its frames as files")
+    # Pillow does not find the profiles of these, and the colours depend on them.
+    if image.format in ("BMP", "GIF", "JPEG2000"):
+        image.info["icc_profile"] = describe().icc
     samples, white = deep or _samples(image)
     if image.format == "PNG" and not deep and not image.tell():
         _check_rows(np.asarray(image) if image.mode == "P" else samples, content)
@@ -59,17 +80,29 @@ def _page(image: ImageFile.ImageFile, content: bytes, whole: bool) -> Page:
         pixels = from_cmyk(scaled(samples, white), image.info.get("icc_profile"))
     else:
         pixels = in_own_depth(samples[..., : 3 if samples.shape[2] >= 3 else 1], white)
+    orientation = _orientation(image, content, deep is not None)
+    if not whole:
+        return Page.upright(pixels, orientation)
+    metadata = describe().lacking(*overshoot(samples))
+    if image.format == "GIF":
+        metadata = replace(metadata, comment=image.info.get("comment", b""))
+    if image.mode == "CMYK":
+        metadata = replace(metadata, icc=metadata.icc and srgb_profile()).lacking(LeftOut.INKS)
+    alpha = _alpha(image, content, samples, white)
+    kinds = () if alpha is None else (jp2_extra_kind(content) if image.format == "JPEG2000" else ALPHA,)
+    bits = 32 if samples.dtype.kind == "f" else 16 if white > 255 else 8
+    return Page.upright(pixels, orientation, bits, alpha, kinds, metadata)
+
+
+def _orientation(image: Image.Image, content: bytes, deep: bool) -> Any:
+    if image.format == "JPEG2000":
+        return orientation_of(jp2_metadata(content, b"").exif or b"")
     try:
         # To find EXIF data behind a PNG's pixels, Pillow would decode them, which is done already if they are deep.
         needless = deep and image.format == "PNG" and not _may_have_chunks_after_pixels(content)
-        orientation = (Image.Image.getexif(image) if needless else image.getexif()).get(ExifTags.Base.Orientation)
+        return (Image.Image.getexif(image) if needless else image.getexif()).get(ExifTags.Base.Orientation)
     except Exception:  # Broken EXIF data is common, and the pixels are sound.
-        orientation = None
-    if not whole:
-        return Page.upright(pixels, orientation)
-    alpha = _alpha(image, content, samples, white)
-    bits = 32 if samples.dtype.kind == "f" else 16 if white > 255 else 8
-    return Page.upright(pixels, orientation, bits, alpha, () if alpha is None else (ALPHA,), _metadata(image, content))
+        return None
 
 
 def _may_have_chunks_after_pixels(content: bytes) -> bool:
@@ -79,8 +112,8 @@ def _may_have_chunks_after_pixels(content: bytes) -> bool:
 
 def _check_rows(samples: np.ndarray, content: bytes) -> None:
     """Pillow leaves the rows that a PNG's data lacks at zero. Where the last ones are zero, libpng has to agree."""
-    # An interlaced file ends with its odd rows, so the last row alone does not tell.
-    if not all(row.any() for row in samples[-2:]):
+    # An interlaced file ends with its odd rows, so the last row alone does not tell, and a single row nothing.
+    if not all(row.any() for row in samples[-2:]) or (len(samples) == 1 and content[_INTERLACE]):
         import imagecodecs
 
         imagecodecs.png_decode(content)
@@ -100,50 +133,26 @@ def _alpha(image: Image.Image, content: bytes, samples: np.ndarray, white: int) 
     return in_own_depth(np.asarray(image.convert("RGBA"))[..., 3:], 255)
 
 
-def _metadata(image: Image.Image, content: bytes) -> Metadata:
-    info = image.info
-    icc = info.get("icc_profile") or None
-    exif = info.get("exif") or (image.getexif().tobytes() if "Raw profile type exif" in info else b"")
-    exif, comment = exif.removeprefix(EXIF_PREFIX), info.get("comment") if image.format != "PNG" else None
-    # Pillow makes one up for a JPEG that has none.
-    own = info.get("dpi") if image.format not in ("JPEG", "MPO") or info.get("jfif_unit") else None
-    chunks = png_chunks(content) if image.format == "PNG" else ()
-    return Metadata(
-        icc and srgb_profile() if image.mode == "CMYK" else icc,
-        _stated_dpi(own, resolution(exif)),
-        exif or None,
-        info.get("xmp") or None,
-        tuple((kind, data) for kind, data in chunks if kind in _KEPT_CHUNKS and not data.startswith(_REWRITTEN_TEXTS)),
-        comment or b"",
-    )
-
-
-def _stated_dpi(*claims: Any) -> tuple[float, float] | None:
-    """The first valid resolution. Any other is preferred to 72 dpi, which is often a placeholder."""
-    sound = [(float(each[0]), float(each[1])) for each in claims if each and all(0 < side < 10**6 for side in each)]
-    return min(sound, key=lambda each: round(each[0]) == 72, default=None)
-
-
 def _samples(image: Image.Image) -> tuple[np.ndarray, int]:
     """The samples, and the value of white."""
     if image.mode in ("P", "PA") or image.format == "GIF":
         return grey_if_neutral(np.asarray(image.convert("RGB")), image.info.get("icc_profile")), 255
+    if image.format == "BMP" and image.mode in ("1", "L") and image.info["icc_profile"]:
+        return np.asarray(image.convert("RGB")), 255
     if image.mode == "I":
         return np.asarray(image).astype(np.uint16), 65535
     return np.asarray(image), {"1": 1, "F": 1, "I;16": 65535}.get(image.mode, 255)
 
 
 def _deep_samples(image: ImageFile.ImageFile, content: bytes) -> tuple[np.ndarray, int] | None:
-    """Like `_samples`, for the files of more than 8 bits, which Pillow would cut to 8. None for the others."""
+    """Like `_samples`, for the files whose depth Pillow would change. None for the others."""
     match image.format:
         case "PNG" if content[24] == 16 and image.mode != "I;16":
             import imagecodecs
 
             return imagecodecs.png_decode(content), 65535
-        case "JPEG2000" if (bits := content[content.index(b"\xff\x4f\xff\x51") + 42] + 1) > 8:
-            import imagecodecs
-
-            return imagecodecs.jpeg2k_decode(content), 2**bits - 1
+        case "JPEG2000" if image.mode not in ("P", "PA") and (bits := jp2_bits(content)) != 8:
+            return jp2_samples(content), 2**bits - 1
         case "AVIF" if (flags := content[content.index(b"av1C") + 6]) & 0x40:
             import imagecodecs
 
@@ -159,26 +168,3 @@ def _deep_samples(image: ImageFile.ImageFile, content: bytes) -> tuple[np.ndarra
                     values = np.frombuffer(body, ">u2", np.prod(shape))
                 return values.reshape(shape).clip(0, white), white
     return None
-
-
-def read_heic(content: bytes, whole: bool, check_size: CheckSize) -> Generator[Page]:
-    try:
-        import pillow_heif
-    except ImportError as error:
-        raise BadRow("HEIC files need an extra. Run: pip install 'scorepipe[heic]'") from error
-
-    file = pillow_heif.open_heif(content, convert_hdr_to_8bit=False)
-    images = sorted(file, key=lambda image: not image.info["primary"])[: None if whole else 1]
-    check_pages(len(images), sum(image.size[0] * image.size[1] for image in images))
-    for image in images:
-        check_size(*image.size[::-1])
-        samples, info = np.atleast_3d(image), image.info
-        # libheif has turned the picture, and has moved 10 or 12 bits to the top of 16.
-        white = 255 if samples.dtype == np.uint8 else 2**16 - 2 ** (16 - info["bit_depth"])
-        colours, exif = 3 if samples.shape[2] >= 3 else 1, (info.get("exif") or b"").removeprefix(EXIF_PREFIX)
-        alpha = in_own_depth(samples[..., colours:], white) if image.has_alpha else None
-        kinds = (1 if image.premultiplied_alpha else ALPHA,) if image.has_alpha else ()
-        metadata = Metadata(info.get("icc_profile") or None, resolution(exif), exif or None, info.get("xmp"))
-        turned = number(exif, main_fields(exif).get(ExifTags.Base.Orientation)) in (5, 6, 7, 8)
-        pixels = in_own_depth(samples[..., :colours], white)
-        yield Page.upright(pixels, None, 8 * samples.itemsize, alpha, kinds, metadata.reshaped(turned))

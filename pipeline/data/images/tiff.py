@@ -2,104 +2,107 @@
 
 import io
 import struct
-from collections.abc import Generator
-from itertools import islice
+from collections.abc import Callable, Generator
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import Image
 
-from pipeline.data.images.colour import from_cmyk, from_lab, grey_if_neutral, in_own_depth, scaled, srgb_profile
-from pipeline.data.images.exif import of_tiff_page
-from pipeline.data.images.metadata import Metadata
-from pipeline.data.images.page import MAX_FLOAT_PIXELS, MAX_PAGES, MAX_PIXELS, CheckSize, Page, check_pages
+from pipeline.data.images import dng
+from pipeline.data.images.colour import from_cmyk, from_lab, grey_if_neutral, in_own_depth, overshoot, scaled
+from pipeline.data.images.left_out import LeftOut
+from pipeline.data.images.page import ALPHA, MAX_FLOAT_PIXELS, MAX_PIXELS, CheckSize, Page, check_pages
+from pipeline.data.images.profiles import srgb_profile
+from pipeline.data.images.tiff_metadata import tiff_metadata
+from pipeline.data.images.tiff_pages import Picture, first_picture, open_tiff, pictures
 from pipeline.data.images.transforms import white_of
 from pipeline.errors import BadRow
 
-DESCRIPTIVE_TAGS = (269, 270, 271, 272, 285, 297, 305, 306, 315, 316, 318, 319, 18246, 33432, *range(40091, 40096))
-"""Document, description, make, model, page name and number, software, date, artist, host, white point, primaries,
-rating, copyright, and Windows' title to subject: the same in EXIF."""
 # Bits per sample, strip offsets and sizes, palette, tile offsets and sizes, sample format, JPEG tables, ICC profile.
 _PIXEL_TAGS = {258, 273, 279, 320, 324, 325, 339, 347, 34675}
 _COLOUR_SAMPLES = {"MINISBLACK": 1, "MINISWHITE": 1, "PALETTE": 1, "SEPARATED": 4}
-_UNITS_AN_INCH = {2: 1.0, 3: 2.54}
+_OLD_JPEG = 6
+_UNDOING = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE", 6: "ROTATE_90"}
+_UNDOING |= {7: "TRANSVERSE", 8: "ROTATE_270"}
 _BUFFER_BYTES = 2**24
 """tifffile would otherwise copy 256 MB of the file at a time."""
 
 
 def read_tiff(content: bytes, whole: bool, check_size: CheckSize) -> Generator[Page]:
-    """Unless it is `whole`, only the first page's pixels."""
-    import tifffile
-
-    with tifffile.TiffFile(io.BytesIO(content), is_lsm=False, is_ndpi=False, is_scanimage=False) as file:
-        if not file.pages:
-            raise ValueError("it has no first page")
-        first = file.pages.first
-        if first.is_dng or (first.is_reduced and first.subifds):
-            # The first page of these is a thumbnail.
-            raise BadRow("camera raw files, and others that start with a thumbnail, are not supported. Convert it")
-        pages = _true_pages(file, content) if whole else [first]
-        for page in pages:
+    """Unless it is `whole`, only the first picture's pixels."""
+    with open_tiff(io.BytesIO(content), len(content)) as file:
+        found = pictures(file) if whole else [first_picture(file)]
+        check_pages(len(found), sum(each.page.imagelength * each.page.imagewidth for each in found) if whole else 0)
+        for page in (part for each in found for part in (each.parts if whole else [each.page])):
             check_size(page.imagelength, page.imagewidth)
             most = 5 * (MAX_PIXELS if whole else MAX_FLOAT_PIXELS)
             if max(page.size, np.prod(page.chunks, dtype=float)) > most:
                 raise BadRow(f"the image holds more than the limit of {most:,} samples. Cut it into parts")
             if _is_cut_short(page, content):
                 raise ValueError("a part of it is missing")
-        for page in pages:
-            yield _page(page, content, whole)
+        in_pillow = cache(partial(Image.open, io.BytesIO(content), formats=("TIFF",)))
+        for picture in found:
+            yield _page(picture, content, whole, in_pillow)
 
 
-def _true_pages(file: Any, content: bytes) -> list[Any]:
-    """Without thumbnails, the levels of a pyramid, and masks."""
-    pages = list(islice(file.pages, MAX_PAGES + 1))
-    check_pages(len(pages), sum(page.imagelength * page.imagewidth for page in pages))
-    last, layout = pages[-1], file.tiff
-    (count,) = struct.unpack_from(layout.tagnoformat, content, last.offset)
-    # tifffile stops quietly at a page that it cannot reach.
-    if struct.unpack_from(layout.offsetformat, content, last.offset + layout.tagnosize + count * layout.tagsize)[0]:
-        raise ValueError(f"what follows page {len(pages)} is missing")
-    if any(page.imagedepth > 1 for page in pages) or (file.imagej_metadata or {}).get("images", 0) > len(pages):
-        raise BadRow("a TIFF that holds a volume in one page is not supported. Save each slice as a page")
-    return [page for page in pages if not (page.is_reduced or page.is_mask)] or pages[:1]
-
-
-def _page(page: Any, content: bytes, whole: bool) -> Page:
-    # Unsqueezed, the axes are planes, depth, height, width and interleaved samples.
-    planes = page.asarray(squeeze=False, maxworkers=1, buffersize=_BUFFER_BYTES)[:, 0]
-    samples = planes[0] if len(planes) == 1 else np.concatenate(planes, axis=2)
-    pixels, orientation = _colours(samples, page), page.tags.valueof("Orientation")
+def _page(picture: Picture, content: bytes, whole: bool, in_pillow: Callable[[], Image.Image]) -> Page:
+    page, cover, space = picture.page, picture.cover, _space(picture.page)
+    orientation, profile = page.tags.valueof("Orientation") or cover.tags.valueof("Orientation"), None
+    if page.compression == _OLD_JPEG and not page.is_subifd:
+        samples = pixels = _old_jpeg(in_pillow(), page)
+    elif page.photometric == dng.LINEAR_RAW:
+        samples = dng.cropped(_samples(page), page)
+        pixels, profile = dng.developed(samples, page, cover)
+    else:
+        pixels = _colours(samples := _samples(page), page)
     if not whole:
         return Page.upright(pixels, orientation)
-    space, floats = _space(page), samples.dtype.kind == "f"
-    others = samples[..., _COLOUR_SAMPLES.get(space, 3) :]
-    extra = in_own_depth(others, 1 if floats else 2**page.bitspersample - 1) if others.size else None
+    others = samples[..., _COLOUR_SAMPLES.get(space, 3 if samples.shape[2] >= 3 else 1) :]
+    extra = in_own_depth(others, _white(page)) if others.size else None
     kinds = (*map(int, page.extrasamples), *[0] * others.shape[2])[: others.shape[2]]
-    bits = 32 if floats else 16 if page.bitspersample > 8 else 8
-    converted = space == "CIELAB" or (space == "SEPARATED" and page.iccprofile)
-    # The description of these holds the layout of the file's pages.
-    xmp, layout = page.tags.valueof("XMP"), page.is_shaped or page.is_imagej or page.is_ome
-    metadata = Metadata(
-        srgb_profile() if converted else page.iccprofile,
-        _dpi(page),
-        of_tiff_page(
-            content, page.offset, set(DESCRIPTIVE_TAGS) - ({ExifTags.Base.ImageDescription} if layout else set())
-        ),
-        xmp.encode() if isinstance(xmp, str) else xmp if isinstance(xmp, bytes) else None,
-    )
-    return Page.upright(pixels, orientation, bits, extra, kinds, metadata)
+    metadata = tiff_metadata(picture, content).lacking(*overshoot(samples))
+    mask, infrared = (None if each is None else _plane(each, page) for each in (picture.mask, picture.infrared))
+    if mask is not None:
+        extra, kinds = mask if extra is None else np.dstack([extra, mask]), (*kinds, ALPHA)
+    if space in ("CIELAB", "SEPARATED"):
+        converted = space == "CIELAB" or page.iccprofile
+        metadata = replace(metadata, icc=srgb_profile() if converted else None).lacking(LeftOut.INKS)
+    elif page.photometric == dng.LINEAR_RAW:
+        metadata = replace(metadata, icc=profile or page.iccprofile)
+    bits = 32 if samples.dtype.kind == "f" else 16 if page.bitspersample > 8 or space == "LINEAR_RAW" else 8
+    return Page.upright(pixels, orientation, bits, extra, kinds, metadata, infrared)
+
+
+def _samples(page: Any) -> np.ndarray:
+    # Unsqueezed, the axes are planes, depth, height, width and interleaved samples.
+    planes = page.asarray(squeeze=False, maxworkers=1, buffersize=_BUFFER_BYTES)[:, 0]
+    return planes[0] if len(planes) == 1 else np.concatenate(planes, axis=2)
+
+
+def _plane(page: Any, owner: Any) -> np.ndarray:
+    """A mask or an infrared scan, cropped as its picture is."""
+    samples = dng.cropped(_samples(page), owner) if owner.photometric == dng.LINEAR_RAW else _samples(page)
+    plane = in_own_depth(samples, _white(page))
+    return white_of(plane) - plane if _space(page) == "MINISWHITE" else plane
+
+
+def _old_jpeg(image: Image.Image, page: Any) -> np.ndarray:
+    """TIFF 6.0's JPEG, whose tables lie apart from its data. Of our libraries, only Pillow's libtiff joins them."""
+    image.seek(page.index)
+    shown = image.convert("L" if page.samplesperpixel == 1 else "RGB")
+    # Pillow has turned it, and every page is turned later, along with its metadata.
+    undoing = _UNDOING.get(page.tags.valueof("Orientation"))
+    return np.atleast_3d(np.asarray(shown.transpose(Image.Transpose[undoing]) if undoing else shown))
+
+
+def _white(page: Any) -> int:
+    return 1 if page.dtype.kind == "f" else 2**page.bitspersample - 1
 
 
 def _space(page: Any) -> str:
     return getattr(page.photometric, "name", page.photometric)
-
-
-def _dpi(page: Any) -> tuple[float, float] | None:
-    unit = _UNITS_AN_INCH.get(page.tags.valueof("ResolutionUnit", 2))
-    across, down = (page.tags.valueof(name, (0, 0)) for name in ("XResolution", "YResolution"))
-    if not (unit and isinstance(across, tuple) and isinstance(down, tuple) and all((*across, *down))):
-        return None
-    return unit * across[0] / across[1], unit * down[0] / down[1]
 
 
 def _is_cut_short(page: Any, content: bytes) -> bool:
@@ -120,7 +123,7 @@ def _colours(samples: np.ndarray, page: Any) -> np.ndarray:
         # Some writers put 8-bit values into the 16-bit table, in its low byte or in its high one.
         white = 255 if page.colormap.max() <= 255 else 65535 if (page.colormap % 256).any() else 255 * 256
         return in_own_depth(grey_if_neutral(page.colormap.T.take(samples[..., 0], axis=0), page.iccprofile), white)
-    white = 1 if samples.dtype.kind == "f" else 2**page.bitspersample - 1
+    white = _white(page)
     if space in ("MINISBLACK", "MINISWHITE") and bands <= 2:
         grey = in_own_depth(samples[..., :1], white)
         return grey if space == "MINISBLACK" else white_of(grey) - grey

@@ -1,22 +1,29 @@
-"""Writing restored pages as PNG, TIFF or JPEG, with their depth, alpha and metadata."""
+"""Writing restored pages as a copy of their original, with its depth, alpha and metadata."""
 
 import io
-import struct
-import zlib
-from collections.abc import Iterable, Iterator
+import uuid
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
 from PIL import ExifTags, Image
 
+from pipeline.data.images import jpeg
 from pipeline.data.images.codec import format_name
-from pipeline.data.images.exif import ASCII, POINTERS, byte_order, main_fields, moved, number
-from pipeline.data.images.metadata import EXIF_PREFIX
+from pipeline.data.images.description import Derivation, Origin, gathered, restate, sign
+from pipeline.data.images.dng import DNG_VERSION
+from pipeline.data.images.exif import byte_order, main_fields, resolution, with_unique_id
+from pipeline.data.images.jp2 import jp2_file
+from pipeline.data.images.jxl import jxl_file
+from pipeline.data.images.left_out import LeftOut
+from pipeline.data.images.metadata import text_of
 from pipeline.data.images.page import ALPHA, Page
-from pipeline.data.images.png import DEFLATE_LEVEL, png_file
-from pipeline.data.images.tiff import DESCRIPTIVE_TAGS
-from pipeline.data.images.transforms import to_floats, white_of
-from pipeline.errors import BadRow
+from pipeline.data.images.png import png_file
+from pipeline.data.images.png_chunks import add_png_texts, png_chunks
+from pipeline.data.images.profiles import cicp_profile, is_matrix_profile
+from pipeline.data.images.tiff_writer import Compression, tiff_file
+from pipeline.data.images.transforms import white_of
+from pipeline.data.images.xmp import Packet
 
 FileFormat = Literal["png", "tiff", "jpeg", "jp2", "webp", "jxl", "bmp"]
 SUFFIXES: dict[FileFormat, str] = {
@@ -28,7 +35,6 @@ SUFFIXES: dict[FileFormat, str] = {
     "jxl": ".jxl",
     "bmp": ".bmp",
 }
-Compression = Literal["deflate", "lzw", "zstd", "none"]
 _WRITABLE: dict[str | None, FileFormat] = {
     "PNG": "png",
     "TIFF": "tiff",
@@ -38,25 +44,13 @@ _WRITABLE: dict[str | None, FileFormat] = {
     "JPEG XL": "jxl",
     "BMP": "bmp",
 }
-JPEG_QUALITY = 95
-_JPEG_SIDE, _JPEG_SEGMENT, _TIFF_BYTES = 65_500, 65_000, 2**32 - 2**26
-_INCHES_A_METRE = 1 / 0.0254
-_TAGS, _XMP_TAG, _HEADER = ExifTags.Base, 700, 8
-_COPIED_TAGS = [tag for tag in DESCRIPTIVE_TAGS if tag not in (_TAGS.ImageDescription, _TAGS.Software)]
+_WEBP_SIDE = 16_383
 
 
 class PageWithProvenance(NamedTuple):
     page: Page
     record: str
     """One line that tells how the page was restored."""
-
-
-class Origin(NamedTuple):
-    name: str
-    """The original's path below the archive."""
-    sha256: str
-    sidecar: bytes | None = None
-    """The content of its XMP sidecar."""
 
 
 class Copy(NamedTuple):
@@ -68,7 +62,8 @@ class Copy(NamedTuple):
 
 def format_of(content: bytes) -> FileFormat | None:
     """The format that an original is in, if a copy can be written in it."""
-    return _WRITABLE.get(format_name(content))
+    name = format_name(content)
+    return None if name == "TIFF" and DNG_VERSION in main_fields(content) else _WRITABLE.get(name)
 
 
 def encode_copy(
@@ -77,124 +72,112 @@ def encode_copy(
     origin: Origin | None = None,
     compression: Compression = "deflate",
 ) -> Copy:
-    return Copy(*encode_pages(pages, wanted), ())
+    """What the wanted format cannot hold becomes PNG, and what PNG cannot hold TIFF.
 
-
-def encode_pages(pages: Iterator[PageWithProvenance], wanted: FileFormat) -> tuple[FileFormat, bytes]:
-    """What JPEG cannot hold becomes PNG, and what PNG cannot hold TIFF. Two pages at most are in memory."""
+    Two pages at most are in memory. Without an origin the copy has no identity and no date, so it is always the same.
+    """
     ahead = [next(pages), *filter(None, [next(pages, None)])]
-    page, record = ahead[0]
-    if len(ahead) == 1 and wanted == "jpeg" and _fits_jpeg(page, record):
-        return "jpeg", _jpeg(page, record)
-    if len(ahead) == 1 and wanted != "tiff" and page.bits <= 16 and page.kinds in ((), (ALPHA,)):
-        return "png", _png(page, record)
-    order = byte_order(page.metadata.exif or b"II")
-    del page
-    return "tiff", _tiff(iter(lambda: ahead.pop(0) if ahead else next(pages, None), None), order)
+    derivation, sidecar = origin and Derivation.now(origin), origin and origin.sidecar
+    candidates: tuple[FileFormat, ...] = (wanted, "png") if len(ahead) == 1 else ()
+    kind: FileFormat = next((each for each in candidates if _holds(each, *ahead[0], bool(sidecar))), "tiff")
+    left_out: set[LeftOut] = set()
+    order = byte_order(ahead[0].page.metadata.exif or b"II")
 
+    def described() -> Iterator[tuple[Page, Packet, str]]:
+        own_sidecar = sidecar
+        while each := ahead.pop(0) if ahead else next(pages, None):
+            page, packet = _described(*each, kind, order, derivation, own_sidecar)
+            left_out.update(page.metadata.left_out)
+            own_sidecar = None
+            yield page, packet, each.record
 
-def _samples(page: Page, bits: int) -> np.ndarray:
-    """(H, W, C). What is not yet in this depth is converted a channel at a time, to spare memory."""
-    dtype = {8: np.uint8, 16: np.uint16, 32: np.float32}[bits]
-    if page.extra is None and page.pixels.dtype == dtype and bits < 32:
-        samples = np.ascontiguousarray(page.pixels.transpose(1, 2, 0))
+    if kind == "tiff":
+        serialised = ((page, packet.serialised(), record) for page, packet, record in described())
+        content = tiff_file(serialised, order, compression)
     else:
-        planes = [*page.pixels, *(() if page.extra is None else page.extra)]
-        samples = np.empty((*planes[0].shape, len(planes)), dtype)
-        for index, plane in enumerate(planes):
-            if plane.dtype != dtype or bits == 32:
-                plane = to_floats(plane).clip(0, 1)
-                plane = plane if bits == 32 else np.rint(plane * (2**bits - 1))
-            samples[..., index] = plane
-    return samples[..., 0] if samples.shape[2] == 1 else samples
+        content = _single_page(kind, *next(described()))
+    return Copy(kind, content, tuple(name.value for name in LeftOut if name in left_out))
 
 
-def _fits_jpeg(page: Page, record: str) -> bool:
-    segments = page.metadata.exif or b"", page.metadata.xmp_with(record), page.metadata.comment + record.encode()
-    opaque = page.extra is None or (all(page.kinds) and bool((page.extra == white_of(page.extra)).all()))
-    return opaque and max(page.pixels.shape) <= _JPEG_SIDE and max(map(len, segments)) <= _JPEG_SEGMENT
+def _holds(kind: FileFormat, page: Page, record: str, has_sidecar: bool) -> bool:
+    metadata, (channels, *sides) = page.metadata, page.pixels.shape
+    if page.infrared is not None:
+        return kind == "tiff"
+    if kind == "jpeg":
+        opaque = page.extra is None or (all(page.kinds) and bool((page.extra == white_of(page.extra)).all()))
+        longest = max(len(metadata.exif or b""), len(metadata.comment) + len(record))
+        return opaque and max(sides) <= jpeg.MAX_SIDE and longest <= jpeg.MAX_SEGMENT
+    if page.bits > 16 or page.kinds not in ((), (ALPHA,)):
+        return kind == "tiff"
+    # WebP and JPEG XL have no place for a resolution but their EXIF.
+    plain = page.bits == 8 and (not metadata.dpi or resolution(metadata.exif or b"") is not None)
+    match kind:
+        case "jp2":
+            return not metadata.icc or is_matrix_profile(metadata.icc, channels)
+        case "webp":
+            return plain and channels == 3 and max(sides) <= _WEBP_SIDE
+        case "jxl":
+            return plain and not metadata.icc and not metadata.cicp
+        case "bmp":
+            said = metadata.icc, metadata.cicp, metadata.exif, metadata.xmp, metadata.iptc, metadata.comment
+            return page.bits == 8 and not (page.kinds or any(said) or metadata.chunks or has_sidecar)
+    return True
 
 
-def _jpeg(page: Page, record: str) -> bytes:
-    metadata, file = page.metadata, io.BytesIO()
-    Image.fromarray(_samples(Page(page.pixels), 8)).save(
-        file,
-        "JPEG",
-        quality=JPEG_QUALITY,
-        subsampling="4:4:4",
-        icc_profile=metadata.icc,
-        dpi=metadata.dpi if metadata.dpi and max(metadata.dpi) < 2**16 else (0, 0),
-        exif=EXIF_PREFIX + metadata.exif if metadata.exif else b"",
-        xmp=metadata.xmp_with(record),
-        comment=b"\n".join(filter(None, [metadata.comment, record.encode()])),
-    )
-    return file.getvalue()
-
-
-def _png(page: Page, record: str) -> bytes:
+def _described(
+    page: Page, record: str, kind: FileFormat, order: str, derivation: Derivation | None, sidecar: bytes | None
+) -> tuple[Page, Packet]:
+    """The page with the metadata that a copy of this kind gets, and its XMP."""
     metadata = page.metadata
-    replaced = {b"sRGB": metadata.icc, b"pHYs": metadata.dpi}
-    chunks = [(kind, data) for kind, data in metadata.chunks if not replaced.get(kind)]
-    if comment := metadata.comment.replace(b"\0", b"").decode(errors="backslashreplace"):
-        chunks.append((b"iTXt", b"Comment\0\0\0\0\0" + comment.encode()))
-    if metadata.icc:
-        chunks.append((b"iCCP", b"ICC profile\0\0" + zlib.compress(metadata.icc)))
-    if metadata.dpi:
-        counts = (min(round(each * _INCHES_A_METRE), 2**31 - 1) for each in metadata.dpi)
-        chunks.append((b"pHYs", struct.pack(">IIB", *counts, 1)))
-    if metadata.exif:
-        chunks.append((b"eXIf", metadata.exif))
-    chunks.append((b"iTXt", b"XML:com.adobe.xmp\0\0\0\0\0" + metadata.xmp_with(record)))
-    chunks.append((b"tEXt", b"Restored\0" + record.encode("ascii")))
-    return png_file(_samples(page, page.bits), chunks)
+    packet, left_out = gathered(page, sidecar)
+    icc, exif = metadata.icc, metadata.exif
+    if metadata.cicp and not icc and not (icc := cicp_profile(metadata.cicp, len(page.pixels))) and kind != "png":
+        left_out.add(LeftOut.PROFILE)
+    if exif and kind == "tiff" and byte_order(exif) != order:
+        exif = None
+        left_out.add(LeftOut.EXIF)
+    if kind != "png":
+        left_out |= add_png_texts(packet, metadata)
+    if kind == "jpeg" and page.bits > 8:
+        left_out.add(LeftOut.DEPTH)
+    if kind == "bmp":
+        left_out.add(LeftOut.RECORD)
+    # The comment of an earlier copy ends with its record, which the XMP has too, and which is no caption.
+    records = {(item.text or "").encode() for item in packet.items("scorepipe:Restored")} - {b""}
+    comment = b"\n".join(line for line in metadata.comment.split(b"\n") if line not in records)
+    caption = main_fields(exif or b"").get(ExifTags.Base.ImageDescription)
+    has_room = kind in ("png", "jpeg") or (kind == "tiff" and not (caption and caption.value.strip(b"\0")))
+    if comment and not has_room:
+        if packet.states("exif:UserComment"):
+            left_out.add(LeftOut.TEXTS)
+        else:
+            packet.set_array("exif:UserComment", "Alt", [text_of(comment.rstrip(b"\0"))])
+    unique = (derivation.document if derivation else uuid.uuid5(uuid.NAMESPACE_OID, f"{record}{exif!r}")).hex
+    restate(packet, {"dc:format": f"image/{kind}", "exif:ImageUniqueID": unique})
+    sign(packet, record, derivation)
+    metadata = replace(metadata, icc=icc, exif=exif and with_unique_id(exif, unique), comment=comment)
+    return replace(page, metadata=metadata.lacking(*left_out)), packet
 
 
-def _tiff(pages: Iterable[PageWithProvenance], order: Any) -> bytes:
-    import tifffile
-
-    file, pointers = io.BytesIO(), []
-    with tifffile.TiffWriter(file, byteorder=order) as writer:
-        for page, record in pages:
-            metadata, xmp = page.metadata, page.metadata.xmp_with(record)
-            exif = metadata.exif if metadata.exif and byte_order(metadata.exif) == order else b""
-            fields = main_fields(exif)
-            # The first page's EXIF lies where it did behind its own header, so its maker notes keep their offsets.
-            start = file.seek(0, io.SEEK_END)
-            shift = start + file.write(bytes(start % 2)) - _HEADER
-            file.write(moved(exif, shift)[_HEADER:])
-            pointers.append([tag for tag in POINTERS if _HEADER <= number(exif, fields.get(tag)) < len(exif)])
-            texts = {tag: each.value.rstrip(b"\0") for tag, each in fields.items() if each.kind == ASCII}
-            writer.write(
-                _samples(page, page.bits),
-                photometric="rgb" if len(page.pixels) == 3 else "minisblack",
-                planarconfig="contig",
-                extrasamples=page.kinds,
-                compression="zlib",
-                compressionargs={"level": DEFLATE_LEVEL},
-                predictor=page.bits <= 16,
-                maxworkers=1,
-                iccprofile=metadata.icc,
-                resolution=metadata.dpi,
-                resolutionunit="inch" if metadata.dpi else None,
-                metadata=None,
-                description=texts.get(_TAGS.ImageDescription) or metadata.comment or None,
-                software=texts.get(_TAGS.Software, "scorepipe"),
-                extratags=[
-                    *((tag, *fields[tag][:3], False) for tag in _COPIED_TAGS if tag in fields),
-                    (_TAGS.ImageHistory, "s", 0, record, False),
-                    (_XMP_TAG, "B", len(xmp), xmp, False),
-                    *((tag - 1, "I", 1, shift + number(exif, fields[tag]), False) for tag in pointers[-1]),
-                ],
-            )
-            if file.tell() > _TIFF_BYTES:
-                raise BadRow("its restored pages pass the 4 GB that a TIFF holds. Split it")
-    # tifffile refuses the EXIF and GPS pointer tags, so each was written as its number less one. Correct that.
-    file.seek(0)
-    with tifffile.TiffFile(file) as written:
-        places = [
-            (page.tags[tag - 1].offset, tag) for page, own in zip(written.pages, pointers, strict=True) for tag in own
-        ]
-    for place, tag in places:
-        file.seek(place)
-        file.write(struct.pack(order + "H", tag))
+def _single_page(kind: FileFormat, page: Page, packet: Packet, record: str) -> bytes:
+    metadata = page.metadata
+    if kind == "jpeg":
+        comment = b"\n".join(filter(None, [metadata.comment, record.encode()]))
+        return jpeg.jpeg_file(Page(page.pixels).samples(8), metadata, packet, comment)
+    samples, xmp = page.samples(page.bits), packet.serialised()
+    options: dict[str, Any]
+    match kind:
+        case "png":
+            return png_file(samples, png_chunks(metadata, xmp, record))
+        case "jp2":
+            return jp2_file(samples, metadata, xmp)
+        case "jxl":
+            return jxl_file(samples, metadata, xmp)
+        case "webp":
+            options = {"lossless": True, "exact": True, "icc_profile": metadata.icc, "xmp": xmp}
+            options["exif"] = metadata.exif or b""
+        case _:
+            options = {"dpi": metadata.dpi or (0, 0)}
+    file = io.BytesIO()
+    Image.fromarray(samples).save(file, kind, **options)
     return file.getvalue()

@@ -1,0 +1,30 @@
+"""The names of what an original may hold and a copy cannot carry. docs/copies.md explains each."""
+
+from enum import StrEnum
+
+
+class LeftOut(StrEnum):
+    DEPTH = "bits beyond 8"
+    RANGE = "values outside 0 to 1"
+    INKS = "CMYK or Lab values"
+    PROFILE = "a colour profile"
+    MASTERING = "HDR mastering data"
+    RAW = "a DNG's raw settings"
+    TIMING = "an animation's timing"
+    PREVIEW = "a thumbnail or preview"
+    MAP = "a depth or gain map"
+    IMAGES = "further embedded images"
+    TRAILER = "a JPEG's trailer or video"
+    GEOTIFF = "GeoTIFF tags"
+    LAYOUT = "ImageJ or OME metadata"
+    PHOTOSHOP = "Photoshop's layers or paths"
+    PRIVATE = "private tags or boxes"
+    CREDENTIALS = "Content Credentials"
+    TEXTS = "a comment or a PNG's texts"
+    EXIF = "EXIF data"
+    IPTC = "IPTC fields that XMP lacks"
+    BROKEN_IPTC = "unreadable IPTC data"
+    BROKEN_XMP = "unreadable XMP"
+    BROKEN_SIDECAR = "an unreadable sidecar"
+    ROTATION = "a sidecar's rotation"
+    RECORD = "the record of its restoration"
