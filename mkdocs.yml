@@ -10,6 +10,8 @@ nav:
   - Guides:
       - Commands and your own measurements: guide.md
       - Restoring an archive: archives.md
+      - A collection, from trial to delivery: collections.md
+      - The review page: review.md
       - Training a prior: training.md
       - Evaluating a prior: evaluation.md
       - Retraining on a schedule: retraining.md
@@ -21,12 +23,14 @@ nav:
       - Python API: api.md
       - Models: models.md
       - builtin:photo: builtin-photo.md
+      - What a copy carries: copies.md
       - Operators and noise: operators.md
       - Formats: formats.md
       - Limits: limits.md
       - Glossary: glossary.md
   - Explanations:
       - Solvers: solvers.md
+      - Measuring noise: noise.md
       - Mathematics: mathematics.md
       - Results: results.md
       - Architecture: architecture.md

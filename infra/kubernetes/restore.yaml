@@ -5,7 +5,7 @@ metadata: {name: restore, namespace: scorepipe}
 spec:
   entrypoint: >-
     python jobs/restore.py configs/restore-gpus.yaml device=cuda autoscale=true workers=8 worker_cores=7
-    input=s3://my-bucket/measurements output=s3://my-bucket/restored model=models:/cifar10@champion
+    input=s3://my-bucket/measurements output=s3://my-bucket/restored model=models:/cifar10@champion recheck=false
   backoffLimit: 3   # each retry resumes, on a new cluster
   shutdownAfterJobFinishes: true
   submitterPodTemplate:   # this pod outlives the cluster, and holds the job's log

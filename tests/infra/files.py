@@ -7,7 +7,9 @@ from tests.support import ROOT
 INFRA = ROOT / "infra"
 DOCKERFILE = (INFRA / "Dockerfile").read_text()
 COMPOSE = yaml.safe_load((INFRA / "compose.yaml").read_text())
-(CRON_LINE,) = [line for line in (INFRA / "crontab").read_text().splitlines() if not line.startswith("#")]
+CRON_LINE, RESTORE_CRON_LINE = [
+    line for line in (INFRA / "crontab").read_text().splitlines() if not line.startswith("#")
+]
 OBJECTS = [each for path in sorted(INFRA.glob("kubernetes/*.yaml")) for each in yaml.safe_load_all(path.read_text())]
 
 

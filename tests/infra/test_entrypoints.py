@@ -11,12 +11,13 @@ import pytest
 
 from pipeline.cli import main
 from pipeline.configuration import read_arguments
-from tests.infra.files import COMPOSE, CRON_LINE, INFRA, objects
+from tests.infra.files import COMPOSE, CRON_LINE, INFRA, RESTORE_CRON_LINE, objects
 from tests.support import ROOT
 
 PAGE = (ROOT / "docs" / "deployment.md").read_text().replace("\\\n", " ")
 ENTRYPOINTS = {name: job["spec"]["entrypoint"] for name, job in objects("RayJob").items()} | {
     "crontab": CRON_LINE.partition(" -- ")[2],
+    "crontab, restore": RESTORE_CRON_LINE.partition(" -- ")[2],
     "page": re.search(r"python jobs/.*", PAGE)[0],
 }
 DRY_RUN = ["input=docs", "--dry-run"]
@@ -31,6 +32,12 @@ def test_entrypoint_passes_a_dry_run(name, monkeypatch, capsys):
     assert read_arguments(arguments)["input"].startswith("s3://")
     assert main([Path(script).stem, *arguments, *DRY_RUN]) == 0, capsys.readouterr().err
     assert re.search(r"^# Resources: ", capsys.readouterr().out, re.MULTILINE)
+
+
+@pytest.mark.parametrize("name", [name for name in ENTRYPOINTS if "crontab" in name or "retrain" in name])
+def test_a_schedule_does_not_read_unchanged_files(name, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    assert read_arguments(shlex.split(ENTRYPOINTS[name])[2:])["recheck"] == "false"
 
 
 def test_the_cron_lines_job_runs_as_a_script_in_the_compose_head_and_under_a_lock():

@@ -10,7 +10,9 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Field, field_validator
 
-from pipeline.data.storage.lease import leased
+from pipeline.data.datasets.sources import ImageSource
+from pipeline.data.storage.lease import Lease, leased
+from pipeline.data.storage.location import Location, list_input
 from pipeline.errors import Refused
 from pipeline.evaluation.comparison import Comparison
 from pipeline.runtime.console import count, log
@@ -20,21 +22,23 @@ from pipeline.runtime.tracking.versions import Version
 from pipeline.training import holdout
 from pipeline.training.dataset_index import DatasetIndex, index_dataset
 from pipeline.workflows.common.config import PathOrUri, Summary, started
+from pipeline.workflows.retrain.last_look import LastLook, digest_of_stamps
 from pipeline.workflows.retrain.promotion import ATTEMPT, DECISION, Decision, decide, pin_champion
 from pipeline.workflows.train.config import TrainConfig, share_or_place
 from pipeline.workflows.train.session import (
     LATER_SETTINGS,
     SETTINGS,
     TrainingSession,
+    checkpoints_and_own_folder,
     conflicting_keys,
     find_external,
     pin_init,
-    unreadable,
 )
 
 MIN_HELD_OUT = 2
 RUN = "scorepipe.run"
-UNCHANGED: tuple[Decision, str, None] = ("unchanged", "the data and the settings are those of the last attempt.", None)
+Outcome = tuple[Decision, str, Comparison | None]
+UNCHANGED: Outcome = ("unchanged", "the data and the settings are those of the last attempt.", None)
 
 
 class RetrainConfig(TrainConfig):
@@ -43,6 +47,9 @@ class RetrainConfig(TrainConfig):
     )
     init: PathOrUri | None = Field(None, description="A model to start from while `name` has no champion.")
     validation: None = Field(None, description="Not for this job: validation_error is that of `holdout`.")
+    recheck: bool = Field(
+        True, description="Read every image to see if any has changed. false trusts sizes and modification times."
+    )
 
     @field_validator("holdout", mode="before")
     @classmethod
@@ -77,31 +84,17 @@ def retrain(config: RetrainConfig) -> RetrainSummary:
     """Train a challenger from the champion, and make it the champion if it is better on held-out images."""
     began, name = time.monotonic(), config.name
     with started(config) as cluster:
+        # Before anything is read, so that a file which changes meanwhile is read again by the next job.
+        stamps = _stamps(config)
         apart = find_external(config.holdout, "holdout")
         session = TrainingSession(config, cluster, {"holdout": apart.root / apart.chunks[0].name} if apart else {})
-        with (
-            leased(session.root / ".retrain" / name, f"name {name}", log) as lease,
-            session.tracking.reaching() as client,
-        ):
-            start = pin_champion(session, name) or pin_init(config)
-            images = session.index_dataset(config, start, by_pixels=True)
-            if apart:
-                held_out = index_dataset(apart, False, session.plan.cores, by_pixels=True)
-                training = holdout.apart_from(images, held_out)
-            else:
-                training, held_out = holdout.split(images, float(config.holdout))
-            compared = holdout.to_compare(held_out)
-            _check_split(config, training, compared)
-
-            attempt, last = _fingerprint(config, training, held_out), _last_attempt(session, name)
-            outcome: tuple[Decision, str, Comparison | None] = UNCHANGED
-            if last and DECISION not in last.tags:
-                outcome, start = decide(session, config, last, compared, lease), pin_champion(session, name)
-            if last is None or last.tags[ATTEMPT] != attempt:
-                if outcome != UNCHANGED and last:
-                    log(f"An earlier job left {last.uri} undecided. It is now {outcome[0]}: {outcome[1]}")
-                last = _challenge(session, config, training, compared, start, attempt, last)
-                outcome = decide(session, config, last, compared, lease)
+        folder = session.root / ".retrain" / name
+        with leased(folder, f"name {name}", log) as lease, session.tracking.reaching() as client:
+            look, last = None if config.recheck else LastLook.read(folder), _last_attempt(session, name)
+            outcome = UNCHANGED
+            if not (look and last and DECISION in last.tags and look[:2] == (stamps, last.tags[ATTEMPT])):
+                outcome, last, look = _attempt(session, config, apart, last, lease, stamps)
+                look.write(folder)
             decision, reason, comparison = outcome
             champion = versions.champion_of(client, name)
     return RetrainSummary(
@@ -112,7 +105,50 @@ def retrain(config: RetrainConfig) -> RetrainSummary:
         comparison=comparison,
         run_id=last.run_id,
         seconds=time.monotonic() - began,
-        **unreadable(config, training, held_out),
+        failed=len(look.failures),
+        failures=tuple(look.failures),
+        too_many_failed=not config.tolerates(len(look.failures), look.images + len(look.failures)),
+    )
+
+
+def _stamps(config: RetrainConfig) -> str:
+    own = checkpoints_and_own_folder(config)[1]
+    places = {key: Location.parse(text, key) for key, text in config.inputs().items()}
+    settings = _settings(config), config.recorded().holdout
+    return digest_of_stamps(settings, (list_input(place, own, key, stamped=True) for key, place in places.items()))
+
+
+def _attempt(
+    session: TrainingSession,
+    config: RetrainConfig,
+    apart: ImageSource | None,
+    last: Version | None,
+    lease: Lease,
+    stamps: str,
+) -> tuple[Outcome, Version, LastLook]:
+    """Read the images, and train a challenger unless they and the settings are those of the last attempt."""
+    start = pin_champion(session, config.name) or pin_init(config)
+    images = session.index_dataset(config, start, by_pixels=True)
+    if apart:
+        held_out = index_dataset(apart, False, session.plan.cores, by_pixels=True)
+        training = holdout.apart_from(images, held_out)
+    else:
+        training, held_out = holdout.split(images, float(config.holdout))
+    compared = holdout.to_compare(held_out)
+    _check_split(config, training, compared)
+
+    attempt, outcome = _fingerprint(config, training, held_out), UNCHANGED
+    if last and DECISION not in last.tags:
+        outcome, start = decide(session, config, last, compared, lease), pin_champion(session, config.name)
+    if last is None or last.tags[ATTEMPT] != attempt:
+        if outcome != UNCHANGED and last:
+            log(f"An earlier job left {last.uri} undecided. It is now {outcome[0]}: {outcome[1]}")
+        last = _challenge(session, config, training, compared, start, attempt, last)
+        outcome = decide(session, config, last, compared, lease)
+    return (
+        outcome,
+        last,
+        LastLook(stamps, attempt, len(training) + len(held_out), training.failures + held_out.failures),
     )
 
 
@@ -158,10 +194,14 @@ def _check_split(config: RetrainConfig, training: DatasetIndex, compared: Datase
         )
 
 
+def _settings(config: RetrainConfig) -> str:
+    settings = config.model_dump(mode="json", include={*SETTINGS, *LATER_SETTINGS, "steps"}, exclude_defaults=True)
+    return json.dumps([config.sde.kind, settings], sort_keys=True)
+
+
 def _fingerprint(config: RetrainConfig, training: DatasetIndex, held_out: DatasetIndex) -> str:
     """Of the settings as they were given, and of the images in any order. The champion is no part of it."""
-    settings = config.model_dump(mode="json", include={*SETTINGS, *LATER_SETTINGS, "steps"}, exclude_defaults=True)
-    digest = hashlib.sha256(json.dumps([config.sde.kind, settings], sort_keys=True).encode())
+    digest = hashlib.sha256(_settings(config).encode())
     for part in (training, held_out):
         order = np.lexsort((part.label, part.content))
         digest.update(repr((len(part), part.classes)).encode())

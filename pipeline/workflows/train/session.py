@@ -77,10 +77,9 @@ class TrainingSession:
 
     def __init__(self, config: TrainConfig, cluster: Cluster, inputs: Mapping[str, Location] = {}) -> None:
         self.tracking, self.cluster = Tracking(), cluster
-        given = config.checkpoints
-        self.root = persistent_path(given, "checkpoints") if given else home("Set checkpoints") / "checkpoints"
+        self.root, own = checkpoints_and_own_folder(config)
         self._input = Location.parse(config.input, "input")
-        self._source = find_images(self._input, self.root if given else self.root.parent)
+        self._source = find_images(self._input, own)
         self.plan = config.plan(cluster, most=config.batch_size)
         if self.plan.workers > config.batch_size:
             raise Refused(
@@ -242,6 +241,13 @@ class TrainingSession:
             seconds=time.monotonic() - began,
             **unreadable(config, images, held_out),
         )
+
+
+def checkpoints_and_own_folder(config: TrainConfig) -> tuple[Location, Location]:
+    """The second holds all that the job writes, and is never read as input."""
+    if config.checkpoints:
+        return (root := persistent_path(config.checkpoints, "checkpoints")), root
+    return (own := home("Set checkpoints")) / "checkpoints", own
 
 
 def find_external(place: str | float | None, key: str) -> ImageSource | None:
