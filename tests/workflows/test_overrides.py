@@ -63,6 +63,7 @@ def test_a_kernel_is_remembered_without_its_file_and_an_edited_copy_is_set_aside
     sheet.write_text(f"path,kernel,solver.steps\na.png,{tmp_path}/k.npy,1\n")
     restore(scans, output, overrides=sheet)
     assert details(output)["a.png"]["operator"]["kind"] == "blur"
+    assert listed(output / "files.csv")[0]["overrides"] == f"kernel={tmp_path}/k.npy solver.steps=1"
     assert [levels(file).shape for file in output.glob("replaced/*/a.png.png")] == [(9, 9, 3)]
     (tmp_path / "k.npy").unlink()
     assert restore(scans, output).skipped == 1

@@ -27,7 +27,8 @@ from pipeline.data.storage.location import Location
 from pipeline.evaluation.review.previews import preview_paths, previews
 
 OWN_FORMAT = "the original's file format"
-_OPENS_IN_A_BROWSER = re.compile(rb"\x89PNG|\xff\xd8\xff|GIF8|RIFF....WEBP|BM", re.DOTALL)
+_OPENS_IN_A_BROWSER = re.compile(rb"\x89PNG|\xff\xd8\xff|GIF8|BM")
+"""Not WebP, which Chromium does not turn upright."""
 
 
 class Source(NamedTuple):

@@ -22,7 +22,7 @@ COLUMNS = (
     *("path", "status", "copy", "width", "height", "pages", "changed", "noise", "repairs", "flags"),
     *("overrides", "left_out", "error", "bytes", "sha256", "original_sha256"),
 )
-_BROWSERS_OPEN = (".png", ".jpg", ".jpeg", ".gif", ".webp", ".bmp")
+_BROWSERS_OPEN = (".png", ".jpg", ".jpeg", ".gif", ".bmp")
 
 
 class _Listed(NamedTuple):
@@ -33,16 +33,16 @@ class _Listed(NamedTuple):
 
 
 def write_inventory(
-    config: RestoreConfig, output: Output, store: RowStore, root: Location, damaged: Mapping[str, str]
+    config: RestoreConfig, output: Output, store: RowStore, root: Location, damaged: Mapping[str, str], kernels: Mapping[str, str]
 ) -> None:
-    """Unless they tell of these very rows already."""
+    """Unless they tell of these very rows already. `kernels` gives the file that a correction named, by its digest."""
     folder = output.folder
     originals = None if root.scheme or folder.scheme else os.path.relpath(root.real().path, folder.real().path)
     state = hashed([store.fingerprint(), originals, sorted(damaged.items()), __version__], 16).hex()
     if output.noted("inventory") == state and all((folder / name).exists() for name in (FILES, CHECKSUMS, REVIEW)):
         return
     rows = store.rows(["id", "status", "error", "image.path", "details"])
-    listed = sorted_on_disk((_listed(row, damaged) for row in rows), key=lambda each: each.entry.id)
+    listed = sorted_on_disk((_listed(row, damaged, kernels) for row in rows), key=lambda each: each.entry.id)
     command = config.model_copy(update={"overrides": "overrides.csv", "limit": None}).command()
     with tempfile.TemporaryFile() as table, tempfile.TemporaryFile() as checksums:
         write_sheet(folder, _written(listed, table, checksums), originals, command)
@@ -87,7 +87,7 @@ def _cells(listed: _Listed) -> tuple[Any, ...]:
     )
 
 
-def _listed(row: Mapping[str, Any], damaged: Mapping[str, str]) -> _Listed:
+def _listed(row: Mapping[str, Any], damaged: Mapping[str, str], kernels: Mapping[str, str]) -> _Listed:
     scan_id, details = row["id"], json.loads(row["details"])
     error, original = damaged.get(scan_id, row["error"]), details.get("original", {})
     linked = original.get("linked", scan_id.lower().endswith(_BROWSERS_OPEN))
@@ -106,7 +106,7 @@ def _listed(row: Mapping[str, Any], damaged: Mapping[str, str]) -> _Listed:
         size=tuple(details["size"]) if "size" in details else None,
         pages=details.get("pages", 0),
         sha256=details.get("sha256"),
-        overrides=_in_words(details.get("overrides", {})),
+        overrides=_in_words(details.get("overrides", {}), kernels),
         previews=details.get("previews"),
     )
     return _Listed(entry, details.get("bytes"), original.get("sha256"), details.get("spread", {}))
@@ -120,6 +120,9 @@ def _repairs(details: Mapping[str, Any]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(kind for kind in kinds if kind != "identity"))
 
 
-def _in_words(overrides: Mapping[str, Any]) -> dict[str, str]:
-    words = {key: str(value) for key, value in overrides.items() if value is not None and key != "masks"}
+def _in_words(overrides: Mapping[str, Any], kernels: Mapping[str, str]) -> dict[str, str]:
+    """As the cells of a CSV file would give them."""
+    stated = {key: value for key, value in overrides.items() if value is not None and key != "masks"}
+    words = {key: value if isinstance(value, str) else json.dumps(value) for key, value in stated.items()}
+    words |= {"kernel": kernels.get(words["kernel"], words["kernel"])} if "kernel" in words else {}
     return words | ({"repair": ",".join(overrides["repair"]) or "none"} if "repair" in overrides else {})

@@ -45,6 +45,8 @@ class Overrides:
         self._config, self._file = config, output / OVERRIDES
         self.restorers: dict[str, ImageRestorer] = {"": restorer_of(config)}
         """By `ImageFile.overrides`."""
+        self.kernels: dict[str, str] = {}
+        """The file that a correction named, by the digest of its values."""
         self._effects: dict[str, _Effect] = {}
         self._given: dict[Selection, Correction] = {}
         self._use(self._remembered())
@@ -120,6 +122,8 @@ class Overrides:
             own, usual = _settings(config, restorer), _settings(self._config, job)
             changed = {name: own.get(name) for name in own.keys() | usual.keys() if own.get(name) != usual.get(name)}
             overrides = json.dumps(changed, sort_keys=True) if changed else ""
+            if kernel:
+                self.kernels[own["kernel"]] = correction.cells["kernel"]
             self.restorers.setdefault(overrides, restorer)
             self._effects[key] = _Effect(overrides, bool(config.masks))
         return self._effects[key]
