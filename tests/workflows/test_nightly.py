@@ -8,7 +8,8 @@ import pytest
 from PIL import Image
 
 from pipeline.data.storage.location import Location
-from tests.support import snapshot
+from pipeline.inference.engine import batching
+from tests.support import noisy_row, snapshot, write_rows
 from tests.workflows.archives import CLEAN, archive, redone, restore, scan, written
 
 pytestmark = pytest.mark.usefixtures("inline")
@@ -78,3 +79,18 @@ def test_damage_that_a_full_check_found_is_not_trusted_away(tmp_path):
     (scans / "a.png").write_bytes(bytes(status.st_size))
     os.utime(scans / "a.png", ns=(status.st_atime_ns, status.st_mtime_ns))
     assert [restore(scans, output, recheck=each).failed for each in (False, True, False)] == [0, 1, 1]
+
+
+def test_of_measurements_only_new_files_and_row_groups_with_a_failure_are_read(tmp_path, monkeypatch):
+    rows, output = [noisy_row(0), noisy_row(1, y_shape=[3, 16, 17]), noisy_row(2)], tmp_path / "out"
+    table = write_rows(tmp_path / "rows/a.parquet", rows, row_group_size=1).parent
+    restore(table, output)
+    write_rows(table / "b.parquet", [noisy_row(3)])
+    read, real = [], batching.read_measurements
+    monkeypatch.setattr(
+        batching, "read_measurements", lambda layout, chunk: read.append(chunk[:2]) or real(layout, chunk)
+    )
+    summary = restore(table, output, recheck=False)
+    assert (summary.ok, summary.skipped, summary.failed, read) == (3, 2, 1, [("a.parquet", 1), ("b.parquet", 0)])
+    write_rows(table / "b.parquet", [noisy_row(3, 9)])
+    assert restore(table, output, recheck=False).skipped == 2

@@ -129,6 +129,17 @@ def unchanged_data_trains_nothing_whichever_version_is_champion(folder, capsys):
     assert (len(versions.all_versions(Tracking().client, "nightly")), aliases()["champion"]) == (3, 1)
 
 
+def without_recheck_an_image_is_read_only_once_its_time_has_changed(folder, capsys):
+    nightly, photo = arguments(folder, *WORSE, "recheck=false"), folder / "photos" / "1.png"
+    for reads in (True, False):
+        assert main(nightly) == 0
+        out, err = capsys.readouterr()
+        assert ("Nothing to do" in out, "Checking images" in err) == (True, reads)
+    photo.touch()
+    assert main(nightly) == 0
+    assert "Checking images" in capsys.readouterr().err
+
+
 def test_a_run_that_overlaps_another_is_refused(folder, monkeypatch, capsys):
     monkeypatch.setattr(lease, "WAIT_SECONDS", 0.1)
     with lease.leased(Location.parse(f"{folder}/checkpoints/.retrain/nightly", ""), "name", print):
@@ -145,3 +156,4 @@ def test_one_models_life(folder, monkeypatch, capsys):
     a_challenger_starts_from_the_champions_weights()
     promote_moves_the_alias_to_a_version_and_back(capsys)
     unchanged_data_trains_nothing_whichever_version_is_champion(folder, capsys)
+    without_recheck_an_image_is_read_only_once_its_time_has_changed(folder, capsys)

@@ -213,7 +213,7 @@ def _partition_cells(layout: Layout, chunk: Chunk) -> dict[str, pa.Scalar]:
     return {name: pa.array([text], pa.string()).cast(types.get(name, pa.string()))[0] for name, text in values}
 
 
-def _ids(layout: Layout, chunk: Chunk) -> list[RowId]:
+def ids_of(layout: Layout, chunk: Chunk) -> list[RowId]:
     if "id" in (cells := _partition_cells(layout, chunk)):
         return [cells["id"].as_py()]
     with open_parquet(layout.root / chunk.name) as reader:
@@ -227,7 +227,7 @@ def partitioned_ids(measurements: MeasurementSet) -> Iterator[tuple[dict[str, pa
     """The values that each row group takes from its folders' names, with its ids."""
     layout = measurements.layout
     for chunk in (chunk for shard in measurements.shards for chunk in shard if chunk.partition):
-        yield _partition_cells(layout, chunk), _ids(layout, chunk)
+        yield _partition_cells(layout, chunk), ids_of(layout, chunk)
 
 
 def look_up(measurements: MeasurementSet, ids: Collection[RowId]) -> dict[RowId, Measurement]:
@@ -237,7 +237,7 @@ def look_up(measurements: MeasurementSet, ids: Collection[RowId]) -> dict[RowId,
     for chunk in (chunk for shard in measurements.shards for chunk in shard):
         if len(found) == len(ids):
             break
-        places = {place for place, row_id in enumerate(_ids(layout, chunk)) if row_id in ids}
+        places = {place for place, row_id in enumerate(ids_of(layout, chunk)) if row_id in ids}
         if places:
             found |= {row.id: row for row in read_measurements(layout, chunk._replace(rows=max(places) + 1), places)}
     return found

@@ -46,6 +46,7 @@ def backfill(
             table = reader.read()
         for name, column in filled.items():
             table = table.set_column(table.schema.get_field_index(name), name, column)
+        store.confirm()
         part.write(to_parquet(table))
 
 

@@ -58,6 +58,13 @@ class Stamps:
                 keys += _key(stamp_of(scan), digest)
         self._write(keys)
 
+    def has_table(self, stamp: str) -> bool:
+        """Whether a file of measurements was read to its end with this stamp."""
+        return find_key(self._keys, hashed(stamp, _BYTES)) is not None
+
+    def replace_tables(self, stamps: Iterable[str]) -> None:
+        self._write(bytearray().join(hashed(stamp, _BYTES) for stamp in stamps))
+
     def _write(self, content: bytearray) -> None:
         keys = np.frombuffer(content, f"S{_BYTES}")
         keys.sort()

@@ -96,7 +96,7 @@ class RowStore:
 
     def open(self, confirm: Callable[[], None]) -> None:
         """Find what is there, before the first `add`. `confirm` raises once this is no longer the only writer."""
-        self._confirm = confirm
+        self.confirm = confirm
         self._widen(self._index())
         ids = self.stored.records.view(np.uint8).reshape(-1, _RECORD_BYTES)[:, :ID_BYTES].view(f"S{ID_BYTES}")[:, 0]
         # Neither copy of an id can be trusted to be the later one, so it is done again.
@@ -138,7 +138,7 @@ class RowStore:
         ):
             with open_parquet(part) as reader:
                 table = pa.concat_tables([self.schema.empty_table(), reader.read()], promote_options="permissive")
-            self._confirm()
+            self.confirm()
             part.write(to_parquet(table))
 
     def _all_parts(self) -> list[Location]:
@@ -171,7 +171,7 @@ class RowStore:
         # The old rows go first. A crash in between leaves a row to do again, never a row twice.
         self.drop(table["id"].to_pylist())
         content = to_parquet(table)
-        self._confirm()
+        self.confirm()
         (self.folder / self._waiting.name).write(content)
         self._waiting = None
 
@@ -206,7 +206,7 @@ class RowStore:
         with open_parquet(part) as reader:
             table = reader.read()
         kept = table.filter(pc.invert(pc.is_in(table["id"], pa.array(ids, table["id"].type))))
-        self._confirm()
+        self.confirm()
         if len(kept):
             part.write(to_parquet(kept))
         else:

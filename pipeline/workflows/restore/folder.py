@@ -163,7 +163,9 @@ class ArchiveInput:
                 if (scan.id not in self.damaged if number < self.count else self._stamps.unchanged(scan, stored))
             )
             self._stamps.replace(sound, stored)
-        write_inventory(self._config, self._output, self.store, self._archive.root, self.damaged, self._overrides.kernels)
+        write_inventory(
+            self._config, self._output, self.store, self._archive.root, self.damaged, self._overrides.kernels
+        )
 
     def sections(self, findings: ResultStats) -> list[Section]:
         wanted = {row["id"] for row in (*findings.first, *findings.most_flagged)}

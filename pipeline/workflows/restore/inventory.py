@@ -33,7 +33,12 @@ class _Listed(NamedTuple):
 
 
 def write_inventory(
-    config: RestoreConfig, output: Output, store: RowStore, root: Location, damaged: Mapping[str, str], kernels: Mapping[str, str]
+    config: RestoreConfig,
+    output: Output,
+    store: RowStore,
+    root: Location,
+    damaged: Mapping[str, str],
+    kernels: Mapping[str, str],
 ) -> None:
     """Unless they tell of these very rows already. `kernels` gives the file that a correction named, by its digest."""
     folder = output.folder

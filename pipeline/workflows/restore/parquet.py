@@ -1,17 +1,21 @@
 """What `restore` does for measurements in Parquet."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
+from itertools import filterfalse
 
 import pyarrow as pa
 
 from pipeline.data.datasets.image_columns import has_image_column
-from pipeline.data.datasets.measurements import MeasurementSet, find_measurements, partitioned_ids
+from pipeline.data.datasets.measurements import MeasurementSet, find_measurements, ids_of, partitioned_ids
+from pipeline.data.datasets.sources import Chunk
 from pipeline.data.datasets.tables import find_tables
 from pipeline.data.images.codec import has_image_extension
 from pipeline.data.results.backfill import backfill
 from pipeline.data.results.manifest import RESULTS
 from pipeline.data.results.schemas import result_schema
+from pipeline.data.results.stamps import Stamps
 from pipeline.data.results.store import RowStore, Stored
 from pipeline.data.storage.location import Listing, Location
 from pipeline.data.storage.parquet import match_columns, read_schema
@@ -58,7 +62,7 @@ class MeasurementInput:
         self.store = RowStore(output.folder / RESULTS, result_schema(layout.id_type, layout.carried), "input_digest")
         self.settings: dict[str, str] = {}
         self.damaged: dict[str, str] = {}
-        self._listing = listing
+        self._listing, self._folder = listing, output.folder
         self.seen_by_workers = {"input": layout.root / self._found.shards[0][0].name}
 
     def check(self) -> None:
@@ -70,14 +74,27 @@ class MeasurementInput:
         for note in self._found.notes:
             log(note)
         backfill(self.store, self._found.partitioned, partial(partitioned_ids, self._found))
-        return Pending(self.count, self.store.stored)
+        stored, self._stamps = self.store.stored, Stamps(self._folder)
+        self._shards = self._found.shards
+        if not self._config.recheck:
+            unchanged = {name for name, stamp in self._file_stamps() if self._stamps.has_table(stamp)}
+
+            def is_done(chunk: Chunk) -> bool:
+                return chunk.name in unchanged and all(map(stored.succeeded, ids_of(self._found.layout, chunk)))
+
+            self._shards = [left for shard in self._shards if (left := list(filterfalse(is_done, shard)))]
+        rows = sum(chunk.rows for shard in self._shards for chunk in shard)
+        return Pending(rows, replace(stored, finished=stored.finished - (self.count - rows)))
+
+    def _file_stamps(self) -> Iterator[tuple[str, str]]:
+        return ((name, f"{name} {stamp}") for name, stamp in self._listing.files())
 
     def digests(self, stored: Stored) -> Digests:
         whole = find_measurements(self._listing, tensor_columns(), None)
         return digests_of([partial(ONE_BY_ONE.measurements, whole.layout, shard) for shard in whole.shards])
 
     def readers(self, batching: Batching) -> list[Reader]:
-        return [partial(batching.measurements, self._found.layout, shard) for shard in self._found.shards]
+        return [partial(batching.measurements, self._found.layout, shard) for shard in self._shards]
 
     def work(self, model: str) -> BatchTask:
         return rows_task(self._config, model)
@@ -89,7 +106,8 @@ class MeasurementInput:
         self.store.flush()
 
     def finish(self) -> None:
-        pass
+        if self.count == self._found.total:
+            self._stamps.replace_tables(stamp for _, stamp in self._file_stamps())
 
     def sections(self, findings: ResultStats) -> list[Section]:
         return restore_sections(self.store, findings, self._found)

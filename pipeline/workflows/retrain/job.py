@@ -94,7 +94,8 @@ def retrain(config: RetrainConfig) -> RetrainSummary:
             outcome = UNCHANGED
             if not (look and last and DECISION in last.tags and look[:2] == (stamps, last.tags[ATTEMPT])):
                 outcome, last, look = _attempt(session, config, apart, last, lease, stamps)
-                look.write(folder)
+                if not config.recheck:
+                    look.write(folder)
             decision, reason, comparison = outcome
             champion = versions.champion_of(client, name)
     return RetrainSummary(
