@@ -72,7 +72,8 @@ def _is_whole_tiff(stream: pa.NativeFile, pages: int) -> bool:
     try:
         stream.seek(0)
         with tifffile.TiffFile(stream, name="copy", size=stream.size()) as tiff:
-            last: Any = tiff.pages[pages - 1]
-            return bool(max(map(sum, zip(last.dataoffsets, last.databytecounts, strict=True))) <= stream.size())
+            last: Any = tiff.pages[-1]
+            end = max(map(sum, zip(last.dataoffsets, last.databytecounts, strict=True)))
+            return len(tiff.pages) >= pages and bool(end <= stream.size())
     except Exception:  # A file that is no TIFF, or a damaged one, makes tifffile raise nearly anything.
         return False

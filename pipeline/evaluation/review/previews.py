@@ -14,6 +14,7 @@ import numpy as np
 from PIL import Image, ImageCms
 
 from pipeline.data.images.page import Page
+from pipeline.data.images.profiles import cicp_profile
 from pipeline.data.images.transforms import to_bytes, to_floats, with_channels
 
 Side = Literal["before", "after"]
@@ -58,7 +59,7 @@ def previews(
     """
     pages: dict[Side, Page] = {"before": before, "after": after}
     gain = _gain(before.pixels)
-    frames, profile = _in_one_colour_space(_frames([before, after], gain), [before.metadata.icc, after.metadata.icc])
+    frames, profile = _in_one_colour_space(_frames([before, after], gain), [_profile(before), _profile(after)])
     size, thumbnail = frames[1].size, frames[1].copy()
     thumbnail.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE), Image.Resampling.BILINEAR, reducing_gap=1)
     files = {"thumbnail": _jpeg(thumbnail, 80, icc_profile=profile)}
@@ -76,7 +77,7 @@ def previews(
     if gain > 1:
         full_size, description["gain"] = pages.keys(), gain
     for side in sorted(full_size):
-        pixels, profile = pages[side].pixels, pages[side].metadata.icc
+        pixels, profile = pages[side].pixels, _profile(pages[side])
         files[side] = _jpeg(_reduced(pixels, _full_factor(pixels), gain), 92, subsampling="4:4:4", icc_profile=profile)
         description.setdefault("full", []).append(side)
     paths = _paths(file_id)
@@ -209,6 +210,10 @@ def _stacked(frames: list[Image.Image]) -> Image.Image:
         sheet.paste(last_row.resize((width, _JPEG_BLOCK), Image.Resampling.NEAREST), (0, index * pitch + height))
         sheet.paste(frame, (0, index * pitch))
     return sheet
+
+
+def _profile(page: Page) -> bytes | None:
+    return page.metadata.icc or (page.metadata.cicp and cicp_profile(page.metadata.cicp, len(page.pixels)))
 
 
 def _jpeg(picture: Image.Image, quality: int, **options: Any) -> bytes:

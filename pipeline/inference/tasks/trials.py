@@ -130,5 +130,9 @@ def _of_measurement(trial: int, row: Measurement, task: RestoreRowsTask, context
 
 def _png(page: Page) -> bytes:
     """In 8 bits and in its own colours, as a browser shows it."""
-    colours = Metadata(icc=page.metadata.icc, chunks=tuple(each for each in page.metadata.chunks if each[0] != b"pHYs"))
+    colours = Metadata(
+        icc=page.metadata.icc,
+        cicp=page.metadata.cicp,
+        chunks=tuple(each for each in page.metadata.chunks if each[0] != b"pHYs"),
+    )
     return encode_copy(iter([PageWithProvenance(Page(page.pixels, metadata=colours), "A trial.")]), "png").content
