@@ -100,7 +100,7 @@ def solve_into(
         fit = Fit.of(part, x, window.kept_of_y(part))
         # Neither a hole nor a whole number would show that a value is not finite.
         fits.append(fit._replace(squared_misfit=fit.squared_misfit + 0 * row_sum(solution.x).flatten()))
-        window.write(x, result)
+        window.write(x, result, problem.white)
         observed, spread = part.observed.flatten(1).float().mean(dim=1).tolist(), solution.spread
         plans.append(list(zip(observed, map(solution.details_of, job.ids), strict=True)))
         del part, solution, x

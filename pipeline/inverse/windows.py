@@ -57,7 +57,7 @@ class Window:
             rows, columns = (slice(each.seen.start // factor, each.seen.stop // factor) for each in self._spans)
             return planes[..., rows, columns]
 
-        y = to_floats(cut(problem.y).to(device))
+        y = to_floats(cut(problem.y).to(device), problem.white)
         tensors = {
             name: cut(values).to(device).to(y.dtype) if name == "mask" else values.to(device)
             for name, values in problem.tensors.items()
@@ -71,7 +71,7 @@ class Window:
             return (...,)
         return ..., *(each.within(part.x_shape[1] // part.y.shape[2]) for each in self._spans)
 
-    def write(self, x: Tensor, into: Tensor) -> None:
+    def write(self, x: Tensor, into: Tensor, white: int | None = None) -> None:
         """Put a window's result into the whole, which may hold whole numbers. Windows must come in their order."""
         x = x[..., self.rows.within(faded=True), self.columns.within(faded=True)]
         rows, columns = (slice(each.kept.start - each.faded, each.kept.stop) for each in self._spans)
@@ -81,9 +81,9 @@ class Window:
                 ((torch.arange(side, device=x.device) + 1) / (each.faded + 1)).clamp_max(1).to(x)
                 for side, each in zip(x.shape[2:], self._spans, strict=True)
             )
-            x = to_floats(place.to(x.device)).lerp(x, down[:, None] * across)
+            x = to_floats(place.to(x.device), white).lerp(x, down[:, None] * across)
         if not into.is_floating_point():
-            x = (x * torch.iinfo(into.dtype).max).round_().to(into.dtype)
+            x = (x * (white or torch.iinfo(into.dtype).max)).round_().to(into.dtype)
         place.copy_(x)
 
     @property
@@ -91,11 +91,15 @@ class Window:
         return self.rows, self.columns
 
 
-def to_floats(samples: Tensor) -> Tensor:
-    """Whole numbers of 8 or 16 bits as intensities on [0, 1]. Floats stay as they are."""
+def to_floats(samples: Tensor, white: int | None = None) -> Tensor:
+    """Whole numbers of 8 or 16 bits as intensities on [0, 1], where 1 is `white` or else their largest value.
+
+    Floats stay as they are.
+    """
     if samples.is_floating_point():
         return samples
-    return samples.to(torch.float32, memory_format=torch.contiguous_format).div_(torch.iinfo(samples.dtype).max)
+    white = white or torch.iinfo(samples.dtype).max
+    return samples.to(torch.float32, memory_format=torch.contiguous_format).div_(white)
 
 
 def release_freed_memory() -> None:

@@ -91,7 +91,8 @@ def test_a_picture_in_its_own_depth_keeps_every_observed_pixel_and_is_never_whol
     monkeypatch.setattr(windows, "SIDE", 64)
     problem, widths = measured(Mask(), Gaussian(sigma=0)), []
     y, observed = (problem.y * 0.987 * torch.iinfo(dtype).max).to(dtype), problem.tensors["mask"].bool()
-    monkeypatch.setattr(windows, "to_floats", lambda x, real=windows.to_floats: widths.append(x.shape[3]) or real(x))
+    real = windows.to_floats
+    monkeypatch.setattr(windows, "to_floats", lambda x, white: widths.append(x.shape[3]) or real(x, white))
     job = SolveJob(pipeline.load_prior("builtin:photo"), Auto(steps=1), 0, ["a"], 1, None)
     stored = replace(problem, y=y, tensors={"mask": observed})
     x = solve_into(torch.zeros_like(y), job, stored, y.device, lambda share: None, clamp=True)[0].x

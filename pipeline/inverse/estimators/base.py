@@ -24,6 +24,8 @@ class Damage:
     noise: Noise | None
     device: torch.device = _CPU
     """Where estimators compute."""
+    white: int | None = None
+    """The sample that stands for 1, for `to_floats`, where the picture uses fewer bits than it is stored in."""
 
 
 class Estimate(NamedTuple):

@@ -5,6 +5,7 @@ how flat it is, and the other half is measured. So blocks are not chosen for hav
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pipeline.inverse.estimators.base import Damage, Estimate
+from pipeline.inverse.estimators.mount import Print, find_print
 from pipeline.inverse.noise import BANDS, Gaussian, Grain
 from pipeline.inverse.spectrum import dct
 from pipeline.inverse.windows import to_floats
@@ -24,7 +26,11 @@ _FLATTEST, _FEWEST, _MOST = 0.03, 24, 40_000
 """The fraction of the blocks that is measured, the fewest to measure, and the most to choose from."""
 _OFFSETS = ((3, 5), (7, 1), (5, 3), (1, 7))
 """Where the grids of blocks start. None is JPEG's own grid, since the edges of its blocks are noise too."""
-_MOST_CLIPPED, _MOST_REPEATED = 0.35, 0.7
+_MOST_REPEATED = 0.7
+_LITTLE_CLIPPED, _MOST_CLIPPED = 0.35, 0.75
+"""Fractions of a block's channel. Noise on pure black has half clipped. Past the second, the channel is left out."""
+_SCATTERED = 0.08
+"""Pixels that noise has clipped adjoin by chance alone, or this much more often. Those of white paper form runs."""
 _WHITE = 1.6
 """Noise counts as white if its middle frequencies have at most this many times the power of its highest."""
 _EVEN, _UNEVEN = 0.4, 0.58
@@ -37,6 +43,10 @@ _MOST_GREY_GRAIN = 0.15
 """Grey grain above this standard deviation is taken for bold print, whose white paper looks like clipped noise."""
 _BUSY = 1.2
 """The factor on the grain's level, since flat blocks understate the compression noise in detailed areas."""
+_SURE, _SURE_IF_ENCLOSED = 0.5, 0.25
+"""The confidence that it takes to set a mount aside."""
+_VISIBLE, _MOST_OVER_CONTRAST = 3 / 255, 1.8
+"""Beside what may be a sky, the noise must exceed the first, and be less than the second times the print's contrast."""
 _DARK, _BRIGHT = 0.2, 0.8
 _HARMLESS = 2 / 255
 """Low confidence never reduces the estimate below this standard deviation."""
@@ -60,6 +70,10 @@ class _Blocks(NamedTuple):
     """Whether all of it is observed."""
     flat_colour: Tensor
     """Whether most of its pixels repeat the one beside them, as those with noise do not."""
+    lacks_channel: Tensor
+    """Whether a channel is left out, since nearly all of it is clipped."""
+    clipped: Tensor
+    """The fraction of the other channels that is clipped."""
 
     def where(self, chosen: Tensor) -> "_Blocks":
         return _Blocks(*(each[chosen] for each in self))
@@ -69,32 +83,59 @@ def find_noise(y: Tensor, damage: Damage) -> Estimate | None:
     """The estimator of noise. Masked pixels do not count."""
     if damage.noise is not None:
         return None
-    noise, confidence = estimate_noise(y, damage.tensors.get("mask"), damage.device)
+    noise, confidence = estimate_noise(y, damage.tensors.get("mask"), damage.device, damage.white)
     noise = noise if noise.sigma >= _NEGLIGIBLE else Gaussian(sigma=0)
     return Estimate(replace(damage, noise=noise), round(confidence, 3))
 
 
 def estimate_noise(
-    y: Tensor, observed: Tensor | None = None, device: torch.device | None = None
+    y: Tensor, observed: Tensor | None = None, device: torch.device | None = None, white: int | None = None
 ) -> tuple[Gaussian | Grain, float]:
     """The noise of one picture (C, H, W), and the confidence in it. `observed` (H, W) is true where a pixel counts.
 
     The confidence is 0 where nothing could be measured. The level is already scaled by the confidence.
     """
 
-    def cut(rows: slice, columns: slice) -> tuple[Tensor, Tensor]:
-        part = to_floats(y[:, rows, columns].to(device))
-        return part, torch.ones_like(part[0], dtype=torch.bool) if observed is None else observed[rows, columns].to(
-            device
-        ).bool()
+    def measure(within: Print | None) -> tuple[Gaussian | Grain, float]:
+        place = (within.rows, within.columns) if within else (slice(0, None), slice(0, None))
 
-    parts = [_blocks(*cut(*region)) for region in _regions(*y.shape[1:])]
+        def cut(rows: slice, columns: slice) -> tuple[Tensor, Tensor]:
+            part = to_floats(y[:, *place][:, rows, columns].to(device), white)
+            counts = torch.ones_like(part[0], dtype=torch.bool)
+            if observed is not None:
+                counts &= observed[place][rows, columns].to(device).bool()
+            if within and within.angle:
+                down, across = (torch.arange(side, device=device) for side in y.shape[1:])
+                counts &= within.covers(down[place[0]][rows], across[place[1]][columns])
+            return part, counts
+
+        return _estimate(cut, *y[0][place].shape)
+
+    if found := find_print(y, device, white):
+        noise, confidence = measure(found)
+        if _is_grainy(found, noise.sigma, confidence):
+            return noise, confidence
+    return measure(None)
+
+
+def _is_grainy(found: Print, sigma: float, confidence: float) -> bool:
+    """Whether to believe the noise measured in a print. What is not enclosed may be grass or sand below a sky."""
+    if found.enclosed:
+        return confidence >= _SURE_IF_ENCLOSED and sigma > _HARMLESS
+    return confidence >= _SURE and _VISIBLE < sigma < _MOST_OVER_CONTRAST * found.contrast
+
+
+def _estimate(
+    cut: Callable[[slice, slice], tuple[Tensor, Tensor]], height: int, width: int
+) -> tuple[Gaussian | Grain, float]:
+    """`cut` gives a part of the picture as floats, and which of its pixels count."""
+    parts = [_blocks(*cut(*region)) for region in _regions(height, width)]
     if not parts:
         return Gaussian(sigma=0), 0.0
     every = _Blocks(*map(torch.cat, zip(*parts, strict=True)))
     if every.whole.float().mean() < 0.1:
         sigma = _from_pairs(
-            *cut(*(slice(max(0, side - _MOST_SIDE) // 2, (side + _MOST_SIDE) // 2) for side in y.shape[1:]))
+            *cut(*(slice(max(0, side - _MOST_SIDE) // 2, (side + _MOST_SIDE) // 2) for side in (height, width)))
         )
         return Gaussian(sigma=sigma), float(sigma > 0)
     blocks = every.where(every.whole & ~every.flat_colour & every.power.isfinite().flatten(1).all(dim=1))
@@ -131,24 +172,31 @@ def _cut(planes: Tensor) -> Tensor:
 
 
 def _blocks(y: Tensor, observed: Tensor) -> _Blocks:
-    blocks, whole = _cut(y), _cut(observed[None]).flatten(2).all(dim=2)
+    blocks, whole = _cut(y).contiguous(), _cut(observed[None]).flatten(2).all(dim=2)
     clipped = ((blocks == 0) | (blocks == 1)).flatten(3).float().mean(dim=3)
-    scale = torch.where(clipped <= _MOST_CLIPPED, _variance_left(clipped).rsqrt(), torch.nan)
+    live = clipped <= _MOST_CLIPPED
+    share = live.float().mean(dim=2)
+    repeats = (blocks[..., 1:] == blocks[..., :-1]).flatten(3).float().mean(dim=3)
+    repeated, by_chance, cut_off = ((each * live).mean(dim=2) / share for each in (repeats, clipped**2, clipped))
+    usable = (clipped <= _LITTLE_CLIPPED).any(dim=2) | (repeated - by_chance <= _SCATTERED)
+    # The channels that are left stand in for those that are clipped throughout.
+    scale = torch.where(usable[..., None], live * (_variance_left(clipped) * share[..., None]).rsqrt(), torch.nan)
     centred = (blocks - blocks.mean(dim=(3, 4), keepdim=True)) * scale[..., None, None]
     power = dct(centred.flatten(0, 1)).square().flatten(2)
     energy = torch.where(whole, power.mean(dim=(1, 2)).reshape(whole.shape), torch.nan)
     beside = F.pad(energy, (1, 1, 1, 1), value=torch.nan)
     around = torch.stack([beside[:-2, 1:-1], beside[2:, 1:-1], beside[1:-1, :-2], beside[1:-1, 2:]]).nanmean(dim=0)
-    repeated = (blocks[..., 1:] == blocks[..., :-1]).flatten(2).float().mean(dim=2)
     skewness = centred.pow(3).mean(dim=(3, 4)) / centred.square().mean(dim=(3, 4)) ** 1.5
     skewness = skewness.where(clipped == 0, torch.nan).nanmean(dim=2)
     columns = around.where(around.isfinite(), energy), blocks.mean(dim=(2, 3, 4)), skewness
-    return _Blocks(power, *(each.flatten() for each in (*columns, whole, repeated > _MOST_REPEATED)))
+    return _Blocks(
+        power, *(each.flatten() for each in (*columns, whole, repeated > _MOST_REPEATED, share < 1, cut_off))
+    )
 
 
 def _variance_left(clipped: Tensor) -> Tensor:
     """The variance of a standard normal when this fraction of it is clipped at one end."""
-    fraction = clipped.clamp(1e-6, 0.5)
+    fraction = clipped.clamp(1e-6, _MOST_CLIPPED)
     edge = torch.special.ndtri(fraction)
     density = (-edge.square() / 2).exp() / math.sqrt(2 * math.pi)
     return fraction * edge**2 + (1 - fraction) + edge * density - (fraction * edge + density) ** 2
@@ -160,7 +208,9 @@ def _measure(blocks: _Blocks) -> tuple[Gaussian | Grain, float]:
     bands, one_half = _BAND.to(measured.device), _HALF.to(measured.device)
 
     def flattest(half: Tensor) -> Tensor:
-        rank = blocks.power[:, :, half].mean(dim=(1, 2)) + blocks.around
+        # Clipping makes a block's two halves alike, so its neighbours have to say more of how flat it is.
+        own = blocks.power[:, :, half].mean(dim=(1, 2))
+        rank = own.lerp(blocks.around, (blocks.clipped / _LITTLE_CLIPPED).clamp_max(1)) + blocks.around
         return rank.topk(count, largest=False).indices
 
     for half in (one_half, ~one_half):
@@ -173,12 +223,16 @@ def _measure(blocks: _Blocks) -> tuple[Gaussian | Grain, float]:
     # A few blocks that escaped clipping by chance say nothing.
     skewness = flat.skewness.nan_to_num(0).median().abs()
     symmetry = ((_LOPSIDED - skewness) / (_LOPSIDED - _SYMMETRIC)).clamp(0, 1).item()
+    lacks_channel = flat.lacks_channel.float().mean() >= 0.5
+    if lacks_channel and power[0, 2:4].mean() <= _WHITE * power[0, 5:].mean():
+        return Gaussian(sigma=power[0, 4:].mean().sqrt().item()), symmetry
     if max(power[:, 2:4].mean().item(), power[0, 5:].mean().item()) <= _WHITE * power[:, 5:].mean():
         return Gaussian(sigma=power[:, 4:].mean().sqrt().item()), symmetry
     middle = (bands >= 1) & (bands <= 3)
     energy = (flat.power[:, 0, middle] / power[0, bands[middle]]).mean(dim=1)
     confidence = ((_UNEVEN - energy.std() / energy.mean()) / (_UNEVEN - _EVEN)).clamp(0, 1).item()
-    coloured = len(power) > 1 and power[1:, 1].mean() > _COLOURED * power[0, 1]
+    # Without one of its channels, any texture has colour.
+    coloured = len(power) > 1 and not lacks_channel and power[1:, 1].mean() > _COLOURED * power[0, 1]
     # The picture's own shading is in the lowest band. Grain's power levels off there, as a Gaussian blur's does.
     power[:, 0] = power[:, 0].minimum(power[:, 1] * (power[:, 1] / power[:, 2]).clamp(1, 2) ** 0.6)
     mean = power[:, bands.clamp_min(0)].mean()
