@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,8 @@ from pipeline.inference.tasks.problems import check_unknown
 from pipeline.inference.tasks.records import NOT_FINITE
 from pipeline.inverse.estimators import estimate
 from pipeline.inverse.estimators.base import Damage
-from pipeline.inverse.noise import Gaussian, Noise
+from pipeline.inverse.estimators.storage import is_grey, white_level
+from pipeline.inverse.noise import Gaussian, Grain, Noise
 from pipeline.inverse.operators import Chain, Identity, Mask, Operator
 from pipeline.inverse.problem import Problem
 from pipeline.inverse.solve import SolveJob, solve_into
@@ -50,30 +51,61 @@ class ImageRestorer:
         self, name: str, pixels: np.ndarray, observed: np.ndarray | None, context: WorkerContext
     ) -> RestoredImage:
         """The result has the depth of `pixels`, which stay on the host. Only windows go to the device as floats."""
-        y = torch.from_numpy(pixels)
-        damage, confidences = estimate(y, self._stated(observed, context.device))
+        y, damage, confidences = self._examine(pixels, observed, context)
         operator, noise = _whole_operator(damage), damage.noise or Gaussian(sigma=0)
         batched = {column: values[None] for column, values in damage.tensors.items()}
-        problem = Problem(y[None], operator, noise.times(self.strength), batched, operator.unknown_shape(pixels.shape))
+        shape = operator.unknown_shape(tuple(y.shape))
+        problem = Problem(y[None], operator, noise.times(self.strength), batched, shape, white=damage.white)
         self._check(problem, context.device)
-        channels, height, width = problem.x_shape
+        as_grey = len(y) < len(pixels)
+        channels, height, width = len(pixels) if as_grey else shape[0], *shape[1:]
         # Laid out as a file's samples are, so that writing it needs no copy.
         result = torch.zeros(1, height, width, channels, dtype=y.dtype).permute(0, 3, 1, 2)
         job = SolveJob(context.prior, self.solver, self.seed, [name], self.samples, self.tile)
         # The residual is that of the clamped image, since a fit may rely on values that no file can hold.
-        solution, fit = solve_into(result, job, problem, context.device, context.on_progress, clamp=True)
+        solution, fit = solve_into(result[:, : shape[0]], job, problem, context.device, context.on_progress, clamp=True)
+        for channel in range(shape[0], channels):
+            result[:, channel] = result[:, 0]
         residual, spread = float(solution.residual), solution.spread
         if not math.isfinite(residual) or (spread is not None and not spread.isfinite().all()):
             raise BadRow(NOT_FINITE)
+        if spread is not None:
+            spread = spread.expand(-1, channels, -1, -1)
+        if damage.white:
+            # The record is on the file's own scale, as a stated noise.sigma is.
+            scale = damage.white / np.iinfo(pixels.dtype).max
+            noise, spread = noise.times(scale), None if spread is None else spread * scale
         details = {
             "solver": solution.details,
             "operator": problem.operator.model_dump(mode="json", exclude_none=True),
-            "noise": problem.noise.model_dump(mode="json"),
+            "noise": noise.times(self.strength).model_dump(mode="json"),
             **({"estimated_noise": noise.model_dump().get("sigma")} if "noise" in confidences else {}),
             **({"confidence": confidences} if confidences else {}),
+            **({"white_level": damage.white} if damage.white else {}),
+            **({"grey": True} if as_grey else {}),
             "flags": fit.flags(problem.x_shape, context.prior.card)[0],
         }
         return RestoredImage(result[0].numpy(), residual, details, None if spread is None else spread[0].cpu().numpy())
+
+    def _examine(
+        self, pixels: np.ndarray, observed: np.ndarray | None, context: WorkerContext
+    ) -> tuple[torch.Tensor, Damage, dict[str, float]]:
+        """The channels to solve, their damage, and the estimators' confidences."""
+        y, stated = torch.from_numpy(pixels), self._stated(observed, context.device)
+        operator = _whole_operator(stated)
+        if self.noise is None and operator.linear() and (found := white_level(pixels, observed)):
+            # Deblurring may lift the highlights of a picture that is merely dark far above its brightest sample.
+            stated = replace(stated, white=found[0] if found[1] or operator.copies_pixels() else None)
+        # Only a prior of patches takes grey pictures as they are, and stated grain has a spectrum for each channel.
+        takes_grey = context.prior.card.patches and not isinstance(self.noise, Grain)
+        if takes_grey and _treats_channels_alike(operator, stated) and is_grey(pixels, observed, stated.white):
+            # Green is the nearest to the brightness that a codec stored.
+            damage, confidences = estimate(y[1:2], stated)
+            # With no noise to remove, channels that differ by rounding must come back as they were.
+            denoises = self.strength and damage.noise != Gaussian(sigma=0)
+            if denoises or is_grey(pixels, observed, stated.white, exactly=True):
+                return y[1:2], damage, confidences
+        return y, *estimate(y, stated)
 
     def check_size(self, height: int, width: int) -> None:
         """From a file's header: refuse a picture that would be refused once it was decoded."""
@@ -125,6 +157,11 @@ class ImageRestorer:
         tensors = {name: torch.tensor(values) for name, values in self.given.items()}
         mask = {} if observed is None else {"mask": torch.from_numpy(observed)}
         return Damage(self.operator, tensors | mask, self.noise, device)
+
+
+def _treats_channels_alike(operator: Operator, damage: Damage) -> bool:
+    tensors, zero = {name: values[None] for name, values in damage.tensors.items()}, torch.zeros(1)
+    return operator.copies_pixels() or operator.frequency_response(tensors, zero, zero) is not None
 
 
 def _whole_operator(damage: Damage) -> Operator:

@@ -1,6 +1,8 @@
 """Denoising with a prior that can be told the noise's profile and where the holes are."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
 from typing import ClassVar
 
 import torch
@@ -21,6 +23,21 @@ def with_guess(problem: Problem) -> tuple[Tensor, Tensor]:
     """y on [-1, 1] with its holes interpolated, and (B, 1, H, W) where they are."""
     observed = problem.observed[:, :1].to(problem.y)
     return interpolate_holes(to_model_range(problem.y), observed), 1 - observed
+
+
+def _blank(y: Tensor) -> Tensor:
+    """(B, 1, H, W): the pixels of squares that are all black or all white, on [-1, 1]. Noise would leave none."""
+
+    def over_squares(marks: Tensor, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        for axis in (2, 3):
+            length = marks.shape[axis] - _NEIGHBOURHOOD + 1
+            marks = reduce(combine, (marks.narrow(axis, shift, length) for shift in range(_NEIGHBOURHOOD)))
+        return marks
+
+    margin = (_NEIGHBOURHOOD // 2,) * 4
+    ends = torch.stack([y.amin(dim=1) == 1, y.amax(dim=1) == -1], dim=1)
+    centres = over_squares(F.pad(ends, margin, value=True), torch.logical_and).any(dim=1, keepdim=True)
+    return over_squares(F.pad(centres, margin), torch.logical_or)
 
 
 @dataclass(frozen=True)
@@ -57,4 +74,6 @@ class DenoiseWithProfile(Stage):
             # If the change is the noise plus an independent error, this share of it is the best estimate of the noise.
             share = (self.sigma**2 * count / change.clamp_min(1e-20)).clamp_max(1)
             mean = torch.where(problem.observed, y.lerp(mean, share), mean)
+        if clipped is not None:
+            mean = torch.where(_blank(y * clipped), y, mean)
         return to_unit_range(mean)
