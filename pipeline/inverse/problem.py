@@ -1,7 +1,7 @@
 """A batch of measurements y = A(x) + noise, and what every solver asks of it: on [0, 1], and row by row."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, Self
 
@@ -49,8 +49,6 @@ class Problem:
     tensors: Tensors
     x_shape: Shape
     """(C, H, W) of one row's unknown."""
-    white: int | None = field(default=None, kw_only=True)
-    """Where y holds whole numbers: the one that stands for 1, if that is not their largest."""
 
     def predict(self, x: Tensor) -> Tensor:
         return self.operator(x, self.tensors)

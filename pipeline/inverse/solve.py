@@ -82,17 +82,23 @@ class SolveJob:
 
 @torch.no_grad()
 def solve_into(
-    result: Tensor, job: SolveJob, problem: Problem, device: torch.device, on_progress: OnProgress, clamp: bool = False
+    result: Tensor,
+    job: SolveJob,
+    problem: Problem,
+    device: torch.device,
+    on_progress: OnProgress,
+    clamp: bool = False,
+    white: int | None = None,
 ) -> tuple[Solution, Fit]:
     """Solve window by window on `device`. The problem and `result` may lie elsewhere, and hold whole numbers.
 
     Each window has a plan of its own, so one without holes is only denoised. A row's details are those of the window
-    where it has the most missing.
+    where it has the most missing. `white` is the whole number that stands for 1, if that is not their largest.
     """
     parts = windows(problem, job.solver.is_local() and job.samples == 1)
     fits, plans, spread = [], [], None
     for index, window in enumerate(parts):
-        part = window.of(problem, device)
+        part = window.of(problem, device, white)
         solution = _solve_window(
             job, part, _noise_maker(job, problem, window, part), part_of(on_progress, index, len(parts))
         )
@@ -100,7 +106,7 @@ def solve_into(
         fit = Fit.of(part, x, window.kept_of_y(part))
         # Neither a hole nor a whole number would show that a value is not finite.
         fits.append(fit._replace(squared_misfit=fit.squared_misfit + 0 * row_sum(solution.x).flatten()))
-        window.write(x, result, problem.white)
+        window.write(x, result, white)
         observed, spread = part.observed.flatten(1).float().mean(dim=1).tolist(), solution.spread
         plans.append(list(zip(observed, map(solution.details_of, job.ids), strict=True)))
         del part, solution, x

@@ -47,7 +47,7 @@ class Window:
     def origin(self) -> tuple[int, int]:
         return self.rows.seen.start, self.columns.seen.start
 
-    def of(self, problem: Problem, device: torch.device) -> Problem:
+    def of(self, problem: Problem, device: torch.device, white: int | None = None) -> Problem:
         """This part of a problem, as floats on the device. The problem's own y and mask may be whole numbers."""
 
         def cut(planes: Tensor) -> Tensor:
@@ -57,7 +57,7 @@ class Window:
             rows, columns = (slice(each.seen.start // factor, each.seen.stop // factor) for each in self._spans)
             return planes[..., rows, columns]
 
-        y = to_floats(cut(problem.y).to(device), problem.white)
+        y = to_floats(cut(problem.y).to(device), white)
         tensors = {
             name: cut(values).to(device).to(y.dtype) if name == "mask" else values.to(device)
             for name, values in problem.tensors.items()

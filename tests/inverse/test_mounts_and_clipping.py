@@ -7,6 +7,7 @@ from scipy import ndimage
 from skimage import data
 
 from pipeline.inverse.estimators.noise import estimate_noise
+from pipeline.inverse.noise import Grain
 from tests.support import photograph, with_noise
 
 PHOTOGRAPH = photograph(192, 256)
@@ -68,3 +69,9 @@ def test_strong_noise_is_found_where_half_of_it_is_clipped(picture, ground):
     clean = picture.copy()
     clean[40:] = ground
     assert level(with_noise(clean, 50)) == pytest.approx(50, rel=0.08)
+
+
+def test_fine_grain_that_is_nearly_white_counts_as_grain():
+    grain = Grain(sigma=0.05, spectrum=((1.2, 1.2, 1.2, 1.2, 1.1, 1.1, 0.9, 0.45),))
+    noisy = grain.corrupt(torch.full((1, 1, 256, 256), 0.5), np.random.default_rng(0))[0]
+    assert estimate_noise(noisy)[0].kind == "grain"

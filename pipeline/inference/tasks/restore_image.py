@@ -55,7 +55,7 @@ class ImageRestorer:
         operator, noise = _whole_operator(damage), damage.noise or Gaussian(sigma=0)
         batched = {column: values[None] for column, values in damage.tensors.items()}
         shape = operator.unknown_shape(tuple(y.shape))
-        problem = Problem(y[None], operator, noise.times(self.strength), batched, shape, white=damage.white)
+        problem = Problem(y[None], operator, noise.times(self.strength), batched, shape)
         self._check(problem, context.device)
         as_grey = len(y) < len(pixels)
         channels, height, width = len(pixels) if as_grey else shape[0], *shape[1:]
@@ -63,7 +63,9 @@ class ImageRestorer:
         result = torch.zeros(1, height, width, channels, dtype=y.dtype).permute(0, 3, 1, 2)
         job = SolveJob(context.prior, self.solver, self.seed, [name], self.samples, self.tile)
         # The residual is that of the clamped image, since a fit may rely on values that no file can hold.
-        solution, fit = solve_into(result[:, : shape[0]], job, problem, context.device, context.on_progress, clamp=True)
+        solution, fit = solve_into(
+            result[:, : shape[0]], job, problem, context.device, context.on_progress, clamp=True, white=damage.white
+        )
         for channel in range(shape[0], channels):
             result[:, channel] = result[:, 0]
         residual, spread = float(solution.residual), solution.spread

@@ -32,7 +32,8 @@ _LITTLE_CLIPPED, _MOST_CLIPPED = 0.35, 0.75
 _SCATTERED = 0.08
 """Pixels that noise has clipped adjoin by chance alone, or this much more often. Those of white paper form runs."""
 _WHITE = 1.6
-"""Noise counts as white if its middle frequencies have at most this many times the power of its highest."""
+"""Noise counts as white if its middle frequencies have at most this many times the power of its highest.
+Fine grain falls off in the last band alone, so that one is tested by itself too."""
 _EVEN, _UNEVEN = 0.4, 0.58
 """The spread of flat blocks' power, over its mean. Noise alone has 0.3, and most textures above 0.5."""
 _COLOURED = 0.3
@@ -226,7 +227,8 @@ def _measure(blocks: _Blocks) -> tuple[Gaussian | Grain, float]:
     lacks_channel = flat.lacks_channel.float().mean() >= 0.5
     if lacks_channel and power[0, 2:4].mean() <= _WHITE * power[0, 5:].mean():
         return Gaussian(sigma=power[0, 4:].mean().sqrt().item()), symmetry
-    if max(power[:, 2:4].mean().item(), power[0, 5:].mean().item()) <= _WHITE * power[:, 5:].mean():
+    level = max(power[:, 2:4].mean().item(), power[0, 5:].mean().item()) <= _WHITE * power[:, 5:].mean()
+    if level and power[:, 4:6].mean() <= _WHITE * power[:, -1].mean():
         return Gaussian(sigma=power[:, 4:].mean().sqrt().item()), symmetry
     middle = (bands >= 1) & (bands <= 3)
     energy = (flat.power[:, 0, middle] / power[0, bands[middle]]).mean(dim=1)
