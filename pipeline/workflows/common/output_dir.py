@@ -60,7 +60,7 @@ class Output:
         return feature in self._additions
 
     def noted(self, key: str) -> Any:
-        return self._record.get(key)
+        return self._earlier.get(key)
 
     def note(self, key: str, value: Any) -> None:
         """Within `claimed`: keep a value for the next run."""

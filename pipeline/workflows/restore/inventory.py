@@ -18,6 +18,8 @@ from pipeline.version import __version__
 from pipeline.workflows.common.output_dir import Output
 from pipeline.workflows.restore.config import RestoreConfig
 
+INVENTORY = "inventory"
+"""Under this key, an output notes which rows its lists tell of."""
 COLUMNS = (
     *("path", "status", "copy", "width", "height", "pages", "changed", "noise", "repairs", "flags"),
     *("overrides", "left_out", "error", "bytes", "sha256", "original_sha256"),
@@ -44,7 +46,7 @@ def write_inventory(
     folder = output.folder
     originals = None if root.scheme or folder.scheme else os.path.relpath(root.real().path, folder.real().path)
     state = hashed([store.fingerprint(), originals, sorted(damaged.items()), __version__], 16).hex()
-    if output.noted("inventory") == state and all((folder / name).exists() for name in (FILES, CHECKSUMS, REVIEW)):
+    if output.noted(INVENTORY) == state and all((folder / name).exists() for name in (FILES, CHECKSUMS, REVIEW)):
         return
     rows = store.rows(["id", "status", "error", "image.path", "details"])
     listed = sorted_on_disk((_listed(row, damaged, kernels) for row in rows), key=lambda each: each.entry.id)
@@ -54,7 +56,7 @@ def write_inventory(
         for name, file in ((FILES, table), (CHECKSUMS, checksums)):
             file.seek(0)
             (folder / name).write(file)
-    output.note("inventory", state)
+    output.note(INVENTORY, state)
 
 
 def _written(listed: Iterator[_Listed], table: IO[bytes], checksums: IO[bytes]) -> Iterator[Entry]:

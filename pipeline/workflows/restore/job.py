@@ -3,6 +3,7 @@
 import time
 
 from pipeline.data.datasets.image_folder import without_outputs
+from pipeline.data.images.codec import has_image_extension
 from pipeline.data.storage.location import list_input
 from pipeline.evaluation.findings import read_findings
 from pipeline.inference.engine.batching import Batching
@@ -17,6 +18,7 @@ from pipeline.workflows.common.output_dir import Output
 from pipeline.workflows.common.summary import BatchSummary, publish
 from pipeline.workflows.restore.config import RestoreConfig
 from pipeline.workflows.restore.folder import ArchiveInput
+from pipeline.workflows.restore.inventory import INVENTORY
 from pipeline.workflows.restore.parquet import MeasurementInput, holds_measurements
 
 SHOWN = 12
@@ -24,11 +26,11 @@ SHOWN = 12
 
 def _source(config: RestoreConfig, output: Output) -> ArchiveInput | MeasurementInput:
     listing = without_outputs(list_input(output.read_from(config.input), output.folder, stamped=True))
-    return (
-        MeasurementInput(config, listing, output)
-        if holds_measurements(listing)
-        else ArchiveInput(config, listing, output)
-    )
+    # Looking for measurements opens the files that have no extension, and those may be images.
+    known_archive = not config.recheck and output.noted(INVENTORY) and any(map(has_image_extension, listing.names))
+    if not known_archive and holds_measurements(listing):
+        return MeasurementInput(config, listing, output)
+    return ArchiveInput(config, listing, output)
 
 
 def restore(config: RestoreConfig) -> BatchSummary:
