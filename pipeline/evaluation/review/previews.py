@@ -6,7 +6,7 @@ Pixels are (C, H, W) in their own depth. They are read in strips, so no step mak
 import hashlib
 import io
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from functools import lru_cache
 from typing import Any, Literal
 
@@ -82,6 +82,11 @@ def previews(
         description.setdefault("full", []).append(side)
     paths = _paths(file_id)
     return {paths[name]: content for name, content in files.items()}, description
+
+
+def over_own_white(details: Mapping[str, Any]) -> float:
+    """The factor from a file's full scale to its picture's, which is 16 for 12 bits that are stored unshifted in 16."""
+    return 65535 / details.get("white_level", 65535)
 
 
 def amount_changed(before: np.ndarray, after: np.ndarray) -> float:

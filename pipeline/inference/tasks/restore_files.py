@@ -18,7 +18,7 @@ from pipeline.data.images.writer import Origin, PageWithProvenance
 from pipeline.data.results.stamps import stamp_of
 from pipeline.data.results.std_map import spread_map
 from pipeline.errors import BadRow
-from pipeline.evaluation.review.previews import amount_changed
+from pipeline.evaluation.review.previews import amount_changed, over_own_white
 from pipeline.inference.engine.worker import OverlappingTask, Record, WorkerContext
 from pipeline.inference.tasks.copy_writer import CopyWriter, Source
 from pipeline.inference.tasks.folder_reader import FolderReader, ScanRow
@@ -92,7 +92,8 @@ class RestoreFilesTask(OverlappingTask):
             result = context.compute(lambda: restorer(name, page.pixels, observed, context))
             after, (height, width) = page.showing(result.pixels), result.pixels.shape[1:]
             details = result.details | {"residual": result.residual, "pixels": page.pixels[0].size}
-            details |= {"changed": amount_changed(page.pixels, result.pixels), "size": [width, height]}
+            changed = amount_changed(page.pixels, result.pixels) * over_own_white(details)
+            details |= {"changed": changed, "size": [width, height]}
             if not page_details:
                 files, details["previews"] = self.copies.previews(source, page, after, observed)
                 pictures.update(files)

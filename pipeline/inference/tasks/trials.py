@@ -18,7 +18,7 @@ from pipeline.data.storage.location import Location
 from pipeline.errors import BadRow
 from pipeline.evaluation.report.before_after import telling_part
 from pipeline.evaluation.report.render import as_picture
-from pipeline.evaluation.review.previews import amount_changed
+from pipeline.evaluation.review.previews import amount_changed, over_own_white
 from pipeline.inference.engine.batching import ReaderContext
 from pipeline.inference.engine.worker import Record, WorkerContext
 from pipeline.inference.tasks.folder_reader import FolderReader
@@ -87,7 +87,10 @@ class TrialTask:
             centre = [
                 (each.start + min(each.stop, side)) / 2 / side for each, side in ((across, width), (down, height))
             ]
-            values |= {"centre": centre, "changed": amount_changed(before.pixels, pages[row.trial].pixels)}
+            values |= {
+                "centre": centre,
+                "changed": values["gain"] * amount_changed(before.pixels, pages[row.trial].pixels),
+            }
         for column, page in pages.items():
             if not (file := self.output / picture_path(row.place, column)).exists():
                 file.write(result if column == row.trial else _png(page))
@@ -111,7 +114,9 @@ class TrialTask:
         for number, (page, observed) in enumerate(with_masks(original.content, original.mask, method.check_size)):
             result = method(f"{row.source.id}#{number}" if number else row.source.id, page.pixels, observed, context)
             pages: dict[int | str, Page] = {BEFORE: page, row.trial: page.showing(result.pixels)}
-            outcomes = outcomes or [_Outcome(pages, {"flags": result.details["flags"]})]
+            outcomes = outcomes or [
+                _Outcome(pages, {"flags": result.details["flags"], "gain": over_own_white(result.details)})
+            ]
         return outcomes[0]
 
     def failed(self, row: TrialRow, cause: str) -> Record:

@@ -13,6 +13,7 @@ from pipeline.data.results.manifest import CHECKSUMS, FILES, REVIEW
 from pipeline.data.results.store import RowStore
 from pipeline.data.storage.compact import hashed, sorted_on_disk
 from pipeline.data.storage.location import Location
+from pipeline.evaluation.review.previews import over_own_white
 from pipeline.evaluation.review.sheet import Entry, write_sheet
 from pipeline.version import __version__
 from pipeline.workflows.common.output_dir import Output
@@ -109,7 +110,7 @@ def _listed(row: Mapping[str, Any], damaged: Mapping[str, str], kernels: Mapping
         flags=tuple(details.get("flags", ())),
         repairs=_repairs(details),
         left_out=tuple(details.get("left_out", ())),
-        noise=None if noise is None else 255 * noise,
+        noise=None if noise is None else 255 * noise * over_own_white(details),
         size=tuple(details["size"]) if "size" in details else None,
         pages=details.get("pages", 0),
         sha256=details.get("sha256"),
