@@ -182,3 +182,9 @@ def test_core_works_without_the_heavy_libraries_and_names_the_extra_when_it_is_n
     digest, *refusals = done.stdout.splitlines()
     assert digest == prior.digest()
     assert [line.endswith("pip install 'scorepipe[hub]'") for line in refusals] == [True, True]
+
+
+def test_loading_a_built_in_prior_does_not_import_the_compiler():
+    """That would add half to the time of a small job."""
+    loading = "from pipeline import load_prior; load_prior('builtin:photo'); load_prior('builtin:photo@1')"
+    subprocess.run([sys.executable, "-c", f"{loading}; import sys; assert 'sympy' not in sys.modules"], check=True)

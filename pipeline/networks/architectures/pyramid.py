@@ -20,7 +20,7 @@ from pipeline.diffusion.noise_profile import BINS, HOLE_STD, NoiseProfile
 from pipeline.diffusion.prediction import c_skip_c_out
 from pipeline.networks.architectures.base import Architecture, DataSpec
 from pipeline.networks.architectures.shrinkage import FADING, MAX_EMBEDDED_SIGMA, cosines, kept_share, mirrored, sizes
-from pipeline.networks.architectures.unet import Block, Conditioned, Widths, zeroed
+from pipeline.networks.architectures.unet import Block, Conditioned, Widths, only_shapes, zeroed
 
 _EMBEDDING = 96
 _SIDE = 4
@@ -78,15 +78,9 @@ class Pyramid(Conditioned):
     def __init__(self, architecture: PyramidArchitecture, data_spec: DataSpec) -> None:
         super().__init__(_EMBEDDING, data_spec.classes)
         self.data_spec, widths, channels = data_spec, architecture.widths, data_spec.channels
-        block, count = cosines(_SIDE), channels * _SIDE**2
-        for name, colours in (("analysis", cosines(channels)), ("coarse_analysis", torch.eye(channels))):
-            basis = torch.einsum("ac,uy,vx->auvcyx", colours, block, block).flatten(0, 2)
-            self.register_buffer(name, basis, persistent=False)
-        # The windows of the blocks that share a pixel add up to 1.
-        window = torch.sin(math.pi * (torch.arange(_SIDE) + 0.5) / _SIDE) ** 2
-        self.register_buffer("synthesis", self.analysis * window[:, None] * window, persistent=False)
-        self.register_buffer("responses", _responses(len(widths)), persistent=False)
-        self.register_buffer("is_mean", (torch.arange(count) % _SIDE**2 == 0)[:, None, None], persistent=False)
+        count = channels * _SIDE**2
+        if not only_shapes():
+            self._add_transforms(channels, len(widths))
 
         def blocks(depth: int) -> nn.ModuleList:
             count = architecture.blocks if depth else 1
@@ -99,6 +93,17 @@ class Pyramid(Conditioned):
         self.downs = nn.ModuleList(nn.Conv2d(fine, coarse, 2, stride=2) for fine, coarse in pairwise(widths))
         self.ups = nn.ModuleList(nn.Conv2d(coarse, 4 * fine, 1) for fine, coarse in pairwise(widths))
         self.gate, self.added = (zeroed(nn.Conv2d(widths[0], count, 1)) for _ in range(2))
+
+    def _add_transforms(self, channels: int, depths: int) -> None:
+        block, count = cosines(_SIDE), channels * _SIDE**2
+        for name, colours in (("analysis", cosines(channels)), ("coarse_analysis", torch.eye(channels))):
+            basis = torch.einsum("ac,uy,vx->auvcyx", colours, block, block).flatten(0, 2)
+            self.register_buffer(name, basis, persistent=False)
+        # The windows of the blocks that share a pixel add up to 1.
+        window = torch.sin(math.pi * (torch.arange(_SIDE) + 0.5) / _SIDE) ** 2
+        self.register_buffer("synthesis", self.analysis * window[:, None] * window, persistent=False)
+        self.register_buffer("responses", _responses(depths), persistent=False)
+        self.register_buffer("is_mean", (torch.arange(count) % _SIDE**2 == 0)[:, None, None], persistent=False)
 
     def forward(
         self, noisy: Tensor, sigma: Tensor, label: Tensor | None = None, profile: NoiseProfile | None = None

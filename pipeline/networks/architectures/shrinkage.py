@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from pipeline.diffusion.denoiser import per_row
 from pipeline.diffusion.prediction import c_skip_c_out
 from pipeline.networks.architectures.base import Architecture, DataSpec
-from pipeline.networks.architectures.unet import Conditioned, Level, UNetArchitecture, Widths, zeroed
+from pipeline.networks.architectures.unet import Conditioned, Level, UNetArchitecture, Widths, only_shapes, zeroed
 
 _EMBEDDING = 64
 _LARGEST_INPUT = 6.0
@@ -76,16 +76,21 @@ class Shrinkage(Conditioned):
         self.data_spec, self.stride = data_spec, architecture.stride
         self.multiple = 2 ** (len(architecture.widths) - 1)
         side, channels, width = 2 * self.stride, data_spec.channels, architecture.widths[0]
+        count = channels * side**2
+        if not only_shapes():
+            self._add_transforms(channels, side)
+        self.stem = nn.Conv2d(2 * count, width, 1)
+        inner = UNetArchitecture(widths=architecture.widths, blocks=architecture.blocks, group_norm=False)
+        self.levels = Level(inner, 0, _EMBEDDING)
+        self.head = zeroed(nn.Conv2d(width, 2 * count, 1))
+
+    def _add_transforms(self, channels: int, side: int) -> None:
         basis = torch.einsum("ac,uy,vx->auvcyx", cosines(channels), cosines(side), cosines(side)).flatten(0, 2)
         # The windows of the blocks that share a pixel add up to 1.
         window = torch.sin(math.pi * (torch.arange(side) + 0.5) / side) ** 2
         self.register_buffer("analysis", basis, persistent=False)
         self.register_buffer("synthesis", basis * window[:, None] * window, persistent=False)
         self.register_buffer("is_mean", (torch.arange(len(basis)) % side**2 == 0)[:, None, None], persistent=False)
-        self.stem = nn.Conv2d(2 * len(basis), width, 1)
-        inner = UNetArchitecture(widths=architecture.widths, blocks=architecture.blocks, group_norm=False)
-        self.levels = Level(inner, 0, _EMBEDDING)
-        self.head = zeroed(nn.Conv2d(width, 2 * len(basis), 1))
 
     def forward(self, noisy: Tensor, sigma: Tensor, label: Tensor | None = None) -> Tensor:
         level, stride, (height, width) = per_row(sigma), self.stride, noisy.shape[2:]

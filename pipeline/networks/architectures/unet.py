@@ -109,6 +109,11 @@ class Level(nn.Module):
         return x
 
 
+def only_shapes() -> bool:
+    """Whether a network is being built on the meta device. Computing constants there would import torch's compiler."""
+    return torch.get_default_device().type == "meta"
+
+
 class Conditioned(nn.Module):
     """A network that is told the noise level and the class."""
 
@@ -116,7 +121,8 @@ class Conditioned(nn.Module):
 
     def __init__(self, embedding: int, classes: int) -> None:
         super().__init__()
-        self.register_buffer("frequencies", torch.logspace(-1, 4, 16, base=2), persistent=False)
+        if not only_shapes():
+            self.register_buffer("frequencies", torch.logspace(-1, 4, 16, base=2), persistent=False)
         self.level_embedding = nn.Sequential(nn.Linear(32, embedding), nn.SiLU(), nn.Linear(embedding, embedding))
         # The extra class means "any", which classifier-free guidance and restoration use.
         self.class_embedding = nn.Embedding(classes + 1, embedding) if classes else None
