@@ -82,6 +82,7 @@ def test_a_key_varies_only_for_the_kinds_that_have_it():
     trials = configured("try.solver.step_size=[0.1,0.3] try.solver=[auto,dps] try.repair=[[noise]]").trials()
     chosen = [(each.config.solver.kind, getattr(each.config.solver, "step_size", None)) for each in trials]
     assert chosen == [("auto", None), ("dps", 0.1), ("dps", 0.3)]
+    assert [each.config.solver.kind for each in configured("try.solver.step_size=[0.1,0.3]").trials()] == ["dps"] * 2
     (trial,) = configured("solver=dps solver.steps=7 try.solver.step_size=0.2").trials()
     assert (trial.config.solver.steps, trial.config.solver.step_size) == (7, 0.2)
 
@@ -93,7 +94,7 @@ def test_a_key_varies_only_for_the_kinds_that_have_it():
         ("try.strenght=[1,2]", "strenght cannot be tried"),
         ("try.strength=[]", "is empty"),
         ("try.strength=[1,much]", 'trying strength=much: strength is "much"'),
-        ("try.solver.step_size=[1,2]", "It belongs to solver.kind=dps"),
+        ("solver=auto try.solver.step_size=[1,2]", "It belongs to solver.kind=dps"),
         ("try.solver=[auto,dps] try.solver.stpes=[1]", "try.solver.stpes is not a setting"),
         (f"try.seed={list(range(9))} try.tile={list(range(9))}".replace(", ", ","), "81 combinations"),
     ],

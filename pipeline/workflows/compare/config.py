@@ -55,7 +55,7 @@ class CompareConfig(_WithTry):
 
     def trials(self) -> list[Trial]:
         lists, trials = getattr(self, "try"), dict[str, Trial]()
-        job = self.model_dump(mode="json", exclude={"try", "limit"})
+        job = {key: value for key, value in self.stated().items() if key not in ("try", "limit")}
         # A kind is chosen first, since a new one starts from its own defaults.
         kinds = [key for key in lists if "." not in key or key.endswith(".kind")]
         used = set(kinds)

@@ -99,6 +99,10 @@ class RestoreConfig(BatchConfig):
     def _same_names_keep_the_format(cls, values: Any) -> Any:
         return {"format": "same"} | values if isinstance(values, dict) and values.get("names") == "same" else values
 
+    def stated(self) -> dict[str, Any]:
+        """The keys that were given, to add others to. A solver that was not given may then follow from its keys."""
+        return self.model_dump(mode="json", include=self.model_fields_set)
+
     def command(self) -> str:
         """The shell command that gives this config."""
         return shlex.join(["scorepipe", "restore", *to_arguments(self.recorded())])

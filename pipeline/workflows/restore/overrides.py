@@ -105,7 +105,7 @@ class Overrides:
         self._last_match: Callable[[str], int | None] = LastMatch(list(corrections))
 
     def _config_with(self, cells: Mapping[str, str]) -> RestoreConfig:
-        arguments, job = [f"{key}={cell}" for key, cell in cells.items()], self._config.model_dump(mode="json")
+        arguments, job = [f"{key}={cell}" for key, cell in cells.items()], self._config.stated()
         if (
             "repair" in cells
             and not build_config(RestoreConfig, job | read_arguments([f"repair={cells['repair']}"])).repair
