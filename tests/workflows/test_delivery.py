@@ -59,6 +59,8 @@ def test_a_new_file_does_not_take_the_name_of_a_removed_originals_copy(tmp_path)
     (scans / "a.tif").unlink()
     with pytest.raises(pipeline.Refused, match=r"a.jpg and a.tif \(restored earlier\)"):
         restore(archive(scans, "a.jpg"), tmp_path / "out", names="same", format="png")
+    (tmp_path / "out/images/a.png").unlink()
+    assert restore(scans, tmp_path / "out", names="same", format="png").ok == 1
 
 
 def test_a_copy_that_would_be_a_folder_or_a_spread_map_fails_alone(tmp_path):
@@ -124,6 +126,16 @@ def test_a_changed_copy_stays_while_its_original_is_damaged(tmp_path):
     assert listed(output / "files.csv")[0]["status"] == "failed"
     (scans / "a.png").write_bytes(original)
     assert (restore(scans, output).exit_code, verify(output, scans).exit_code) == (0, 0)
+
+
+def test_verifying_against_another_box_marks_nothing_to_be_done_again(tmp_path):
+    scans, other = (
+        archive(tmp_path / "scans", "a.png", "b.png", "c.png"),
+        archive(tmp_path / "other", "b.png", "c.png", "a.png"),
+    )
+    restore(scans, tmp_path / "out")
+    assert "may be another input" in str(verify(tmp_path / "out", other))
+    assert restore(scans, tmp_path / "out").skipped == 3
 
 
 def test_verify_refuses_what_is_no_restored_archive(tmp_path):

@@ -49,7 +49,12 @@ def test_a_file_that_is_left_as_it_was_escapes_all_that_the_job_states(tmp_path)
     scans, output, sheet = archive(tmp_path / "scans", "a.png", "b.jpg"), tmp_path / "out", tmp_path / "fix.csv"
     Image.fromarray(np.eye(48, 56, dtype=bool)).save(tmp_path / "mask.png")
     sheet.write_text("path,repair\n*,none\n")
-    stated = {"masks": tmp_path / "mask.png", "operator": {"kind": "downsample"}, "noise": {"sigma": 0.1}}
+    stated = {
+        "masks": tmp_path / "mask.png",
+        "operator": {"kind": "downsample"},
+        "noise": {"sigma": 0.1},
+        "solver": "dps",
+    }
     restore(scans, output, overrides=sheet, names="same", **stated)
     np.testing.assert_array_equal(levels(output / "images/a.png"), levels(scans / "a.png"))
     assert (output / "images/b.jpg").read_bytes() == (scans / "b.jpg").read_bytes()
@@ -67,6 +72,19 @@ def test_a_kernel_is_remembered_without_its_file_and_an_edited_copy_is_set_aside
     assert [levels(file).shape for file in output.glob("replaced/*/a.png.png")] == [(9, 9, 3)]
     (tmp_path / "k.npy").unlink()
     assert restore(scans, output).skipped == 1
+
+
+def test_brackets_are_first_read_as_a_name_and_a_nightly_file_may_name_what_has_left(tmp_path):
+    scans, output, sheet = (
+        archive(tmp_path / "scans", "box 1/a.png", "box [1]/a.png", "=b.png"),
+        tmp_path / "out",
+        tmp_path / "fix.csv",
+    )
+    sheet.write_text("path,repair\nbox [1]/*.png,none\n./=b.png,none")
+    restore(scans, output, overrides=sheet)
+    assert {name for name, each in details(output).items() if "overrides" in each} == {"box [1]/a.png", "=b.png"}
+    (scans / "=b.png").unlink()
+    assert restore(scans, output, overrides=sheet).skipped == 2
 
 
 def effects(tmp_path, content):
@@ -111,6 +129,8 @@ def test_the_file_is_read_as_people_and_spreadsheets_save_it(tmp_path, form):
         ("path,strength\nTWIN.png,2", "may be Twin.png or twin.png"),
         ("path,strength\na.png,0,5", 'row 2: "5" stands under no heading'),
         ("path;strength\na.png;1,500", "may mean 1.500 or 1500"),
+        ("box 1,0.5\npath,strength\na.png,2", 'the row for "box 1" stands above the header'),
+        ("path,strength,note\na.png,0,5", "may be 0 or 0.5"),
         ("path,strength\n,2", "row 2 has no path"),
         ("path,strength,Strength\na.png,1,2", 'the column "strength" twice'),
         ("path,strength\na.png,much", 'row 2: strength is "much"'),

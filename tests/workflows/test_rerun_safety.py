@@ -195,3 +195,56 @@ def test_a_tiff_without_a_caption_gets_none(tmp_path):
     assert "ImageDescription" not in page.tags
     assert page.tags["ImageHistory"].value.startswith("Restored by scorepipe")
     assert np.shape(page.asarray()) == (16, 16, 3)
+
+
+def set_aside(output):
+    return {file.name: file.read_bytes() for file in output.glob("replaced/*/*")}
+
+
+def test_a_copy_is_never_overwritten_if_it_was_edited_or_its_original_has_changed(tmp_path):
+    scans, output, sheet = box(tmp_path / "scans", names="abcd"), tmp_path / "out", tmp_path / "fix.csv"
+    restore(scans, output, format="tiff", compression="none")
+    without_recorded_sizes(output)
+    edited = bytearray((output / "images/a.png.tif").read_bytes())
+    edited[-1] ^= 1
+    (output / "images/a.png.tif").write_bytes(edited)
+    box(scans, 1, "b")  # Damage that still decodes, or another disk in the same place.
+    (output / "images/c.png.jpg").write_bytes(b"a person's own export")
+    old = {name: (output / "images" / name).read_bytes() for name in ("a.png.tif", "b.png.tif", "c.png.jpg")}
+    sheet.write_text("path,strength\n*,2")
+    assert "earlier copies of 3 files" in str(
+        restore(scans, output, format="tiff", compression="none", overrides=sheet)
+    )
+    assert set_aside(output) == old
+
+
+def test_an_original_that_has_left_is_named_and_a_file_that_lost_both_fails_once(tmp_path):
+    scans, output = box(tmp_path / "scans"), tmp_path / "out"
+    restore(scans, output)
+    (scans / "a.png").unlink()
+    assert "a.png is no longer in the input" in str(restore(scans, output))
+    assert "original_missing" in (output / "files.csv").read_text().splitlines()[1]
+    (output / "images/a.png.png").write_bytes(b"")
+    assert [(each.ok, each.exit_code) for each in (restore(scans, output), restore(scans, output))] == [(2, 3), (2, 0)]
+    assert "a.png" not in (output / "SHA256SUMS").read_text()
+
+
+def test_masters_that_gained_sidecars_as_they_moved_are_still_the_same(tmp_path):
+    restore(box(tmp_path / "old"), tmp_path / "out")
+    for name in "abc":
+        (tmp_path / f"old/{name}.xmp").write_text("")
+    assert restore((tmp_path / "old").rename(tmp_path / "new"), tmp_path / "out").ok == 3
+
+
+def test_a_correction_that_was_killed_and_then_undone_leaves_the_first_picture(tmp_path, monkeypatch):
+    scans, output, sheet = box(tmp_path / "scans", names="a"), tmp_path / "out", tmp_path / "fix.csv"
+    restore(scans, output, noise={"sigma": 0.04})
+    first = decode((output / "images/a.png.png").read_bytes())
+    sheet.write_text("path,strength\na.png,3")
+    with monkeypatch.context() as patch:
+        patch.setattr("pipeline.data.results.store.RowStore.add", lambda *_: None)
+        restore(scans, output, noise={"sigma": 0.04}, overrides=sheet)
+    assert (decode((output / "images/a.png.png").read_bytes()) != first).any()
+    sheet.write_text("path,strength\na.png,")
+    restore(scans, output, noise={"sigma": 0.04}, overrides=sheet)
+    np.testing.assert_array_equal(decode((output / "images/a.png.png").read_bytes()), first)

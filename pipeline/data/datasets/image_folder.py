@@ -37,8 +37,8 @@ class ImageFile(NamedTuple):
     """The settings in which it differs from the job, as JSON."""
     suspect: bool = False
     """Whether it is to be done again even if it has not changed."""
-    keeps_old_copy: bool = False
-    """Whether a copy that is there already is set aside, and not overwritten."""
+    earlier: int | None = None
+    """The `lineage` of its copy, if it was restored before."""
 
     @property
     def id(self) -> str:

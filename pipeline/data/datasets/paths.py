@@ -32,7 +32,12 @@ def _regex(pattern: str) -> str:
     return "|".join(fnmatch.translate(folded(each)) for each in (pattern, pattern + "/*"))
 
 
-def _spellings(typed: str, root: Location) -> list[str]:
+def with_literal_brackets(pattern: str) -> str:
+    """Folders have brackets in their names more often than patterns have sets, so this reading is tried first."""
+    return pattern.replace("[", "[[]")
+
+
+def spellings(typed: str, root: Location) -> list[str]:
     """What a typed path may stand for, the most literal first."""
     plain = typed.strip().removeprefix("'")
     paths = (each.removeprefix(f"{root}/") for each in (typed, typed.strip(), plain, plain.replace("\\", "/")))
@@ -43,14 +48,15 @@ def _spellings(typed: str, root: Location) -> list[str]:
 
 def select(typed: Iterable[str], ids: Iterable[str], root: Location) -> dict[str, list[Selection]]:
     """What each typed path means: nothing, one thing, or several that differ only in letter case."""
-    spellings = {each: _spellings(each, root) for each in typed}
-    wanted = {folded(spelling) for each in spellings.values() for spelling in each}
-    patterns = {each[-1] for each in spellings.values() if glob.has_magic(each[-1])}
+    options_of = {each: spellings(each, root) for each in typed}
+    wanted = {folded(spelling) for each in options_of.values() for spelling in each}
+    patterns = {each[-1] for each in options_of.values() if glob.has_magic(each[-1])}
     # Many files may have brackets in their names. What has only those is tried as a pattern if there is room.
     wild = {each for each in patterns if "*" in each or "?" in each}
     if len(wild) > MAX_PATTERNS:
         raise Refused(f"it has {len(wild):,} patterns, and the limit is {MAX_PATTERNS:,}. Name files or folders.")
     tried = patterns if len(patterns) <= MAX_PATTERNS else wild
+    tried |= set(map(with_literal_brackets, wild))
     unmatched, found = {each: re.compile(_regex(each)) for each in tried}, defaultdict[str, set[Selection]](set)
     for scan_id in ids:
         if (name := folded(scan_id)) in wanted:
@@ -64,10 +70,11 @@ def select(typed: Iterable[str], ids: Iterable[str], root: Location) -> dict[str
     def meant(options: list[str]) -> list[Selection]:
         alike = [sorted(found.get(folded(option), ())) for option in options]
         exact = [[each for each in some if each.path == option] for option, some in zip(options, alike, strict=True)]
-        matches = options[-1] in tried and options[-1] not in unmatched
-        return next(filter(None, exact + alike), [Selection("pattern", options[-1])] * matches)
+        readings = (with_literal_brackets(options[-1]), options[-1])
+        matching = [Selection("pattern", each) for each in readings if each in tried and each not in unmatched]
+        return next(filter(None, exact + alike), matching[:1])
 
-    return {each: meant(options) for each, options in spellings.items()}
+    return {each: meant(options) for each, options in options_of.items()}
 
 
 class LastMatch:

@@ -20,6 +20,8 @@ class Sheet(NamedTuple):
     """In lower case."""
     rows: list[tuple[int, dict[str, str]]]
     """Each row's number as a spreadsheet shows it, and its cells that are not empty, with any spaces around them."""
+    above: list[str]
+    """What the rows above the header have in the needed column. It should be a title."""
 
 
 def as_text(cell: str) -> str:
@@ -43,10 +45,11 @@ def read_sheet(file: Location, key: str, needed: str) -> Sheet:
     separator, start, columns = max(headers, key=lambda each: len(each[2]))
     for name in (name for name in columns if name and columns.count(name) > 1):
         raise Refused(f'{where} has the column "{name}" twice. Keep one.')
-    rows, number = [], 0
+    rows, above, number, place = [], [], 0, columns.index(needed)
     try:
         for number, cells in _rows(text, separator, strict=True):
             filled = {index: cell for index, cell in enumerate(cells) if cell.strip()}
+            above += [filled[place]] if number < start and place in filled and len(filled) > 1 else []
             if number <= start or not filled or _names(cells) == columns:
                 continue
             for cell in (cell for index, cell in filled.items() if index >= len(columns) or not columns[index]):
@@ -57,7 +60,7 @@ def read_sheet(file: Location, key: str, needed: str) -> Sheet:
             rows.append((number, {columns[index]: cell for index, cell in filled.items()}))
     except csv.Error as error:
         raise Refused(f"{where}, row {number + 1}: its quotes do not match ({error}).") from error
-    return Sheet([name for name in columns if name], rows)
+    return Sheet([name for name in columns if name], rows, above)
 
 
 def _text(file: Location, key: str) -> str:

@@ -27,6 +27,7 @@ from pipeline.errors import BadRow
 
 MAX_FILE_BYTES = 2**32
 MAX_ARRAY_VALUES = 2**24
+LOCKED = "the file may not be read. Change its permissions"
 
 _SIGNATURES = {
     "PNG": rb"\x89PNG\r\n\x1a\n",
@@ -83,7 +84,7 @@ def read_image(file: Location) -> bytes:
         with file.open() as stream:
             return stream.read() if stream.size() <= MAX_FILE_BYTES else too_large(stream.size())
     except PermissionError:
-        return Unreadable("the file may not be read. Change its permissions")
+        return Unreadable(LOCKED)
     except OSError:
         if file.scheme or not os.path.islink(file.path) or os.path.exists(file.path):
             raise

@@ -10,6 +10,7 @@ from pipeline.data.images.codec import has_image_extension
 from pipeline.data.images.writer import SUFFIXES
 from pipeline.data.results.names import SPREAD, Naming, restored_stem, without_extension
 from pipeline.data.storage.compact import sorted_on_disk
+from pipeline.data.storage.location import Location
 from pipeline.errors import Refused
 
 TAKEN = "its restored copy would have the name of a folder or a spread map. Rename it"
@@ -49,7 +50,7 @@ def _refuse_namesake(scan_id: str, others: set[str]) -> None:
         raise Refused(f"two files of the input are known as {scan_id}, one by a name that is not UTF-8. Rename it.")
 
 
-def refuse_collisions(ids: Iterable[str], done_before: Iterable[str], naming: Naming) -> None:
+def refuse_collisions(ids: Iterable[str], done_before: Iterable[str], naming: Naming, images: Location) -> None:
     """With the originals' own names, two copies may need one. The copy of a removed original keeps its name too."""
 
     def claims(scan_id: str, present: bool) -> Iterator[tuple[str, str, bool]]:
@@ -58,10 +59,15 @@ def refuse_collisions(ids: Iterable[str], done_before: Iterable[str], naming: Na
             # The copy of a.heic is a.heic.png, since that format cannot be written.
             yield scan_id.rpartition(".")[0], scan_id, present
 
+    def has_copy(scan_id: str) -> bool:
+        return any((images / name).is_file() for name in naming.possible(scan_id))
+
     every = chain(((each, True) for each in ids), ((each, False) for each in done_before))
     clashes, example = 0, ""
     for stem, group in groupby(sorted_on_disk(claim for each in every for claim in claims(*each)), itemgetter(0)):
         owners = {scan_id: present for _, scan_id, present in group}
+        if len(owners) > 1:
+            owners = {each: present for each, present in owners.items() if present or has_copy(each)}
         # a.tif and a.jpg keep their own names, so only a file that is called a can be in their way.
         if len(owners) > 1 and any(owners.values()) and any(naming.stem(each) == stem for each in owners):
             clashes += 1
@@ -69,5 +75,5 @@ def refuse_collisions(ids: Iterable[str], done_before: Iterable[str], naming: Na
             example = example or " and ".join(next(pairwise(names)))
     if clashes:
         others = f", as could {clashes - 1:,} other pairs" if clashes > 1 else ""
-        remedy = "Rename one" if naming.same_format else "Rename one, set format=same"
-        raise Refused(f"names=same could give the copies of {example} one name{others}. {remedy}, or leave out names.")
+        remedy = "move the earlier copy away" if "(restored earlier)" in example else "leave out names"
+        raise Refused(f"names=same could give the copies of {example} one name{others}. Rename one, or {remedy}.")

@@ -1,8 +1,8 @@
-"""Finding the rows of an archive whose restored copy has been deleted, cut short or edited."""
+"""An archive's copies as they are on storage: whether they are whole, and whether they are what was written."""
 
 import json
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import pyarrow as pa
 
@@ -10,8 +10,8 @@ from pipeline.data.images.codec import decode_pages, read_image
 from pipeline.data.results.manifest import IMAGES
 from pipeline.data.results.names import Naming
 from pipeline.data.results.store import RowStore
-from pipeline.data.storage.compact import NumberByName
-from pipeline.data.storage.location import Location, files_below
+from pipeline.data.storage.compact import NumberByName, hashed
+from pipeline.data.storage.location import Location, files_below, is_scratch
 from pipeline.data.storage.prefetch import prefetched
 from pipeline.errors import BadRow
 
@@ -19,34 +19,54 @@ _ENDINGS = (b"IEND\xae\x42\x60\x82", b"\xff\xd9")
 """The last bytes of a PNG and of a JPEG."""
 
 
-class Copies(NamedTuple):
-    lost: list[str]
-    """The ids that are stored as done, and have no whole copy."""
-    edited: set[str]
-    """Those whose copy is whole, and not of the size that was written. A person has edited it."""
+def lineage(copy_sha256: str, original_sha256: str) -> int:
+    """A copy is overwritten only while this stays the same. Otherwise it may be an edit, or the last intact picture."""
+    return int.from_bytes(hashed(copy_sha256 + original_sha256, 8), signed=True)
 
 
-def check_copies(store: RowStore, images: Location, naming: Naming, wanted: Callable[[str], bool]) -> Copies:
-    """By their sizes, for the ids that are `wanted`."""
-    sizes = NumberByName((name, size) for name, (size, _) in files_below(images, stamped=True) if size)
+def original_sha256(row: Mapping[str, Any], details: Mapping[str, Any]) -> str:
+    """The first release recorded it only as the digest, which differs where there was a mask."""
+    return details.get("original", {}).get("sha256", row["input_digest"])
 
-    def differs(row: Mapping[str, Any]) -> bool:
+
+def done_rows(store: RowStore) -> Iterator[tuple[Mapping[str, Any], Mapping[str, Any]]]:
+    """Each row that succeeded, and its details."""
+    rows = store.rows(["id", "status", "image.path", "input_digest", "details"])
+    return ((row, json.loads(row["details"])) for row in rows if row["status"] == "ok")
+
+
+def lineages(store: RowStore) -> NumberByName:
+    return NumberByName(
+        (row["id"], lineage(details["sha256"], original_sha256(row, details))) for row, details in done_rows(store)
+    )
+
+
+def lost_copies(store: RowStore, images: Location, naming: Naming, trust_unsized: bool) -> list[str]:
+    """The ids that are stored as done, and have no whole copy. One that a person has edited is whole.
+
+    The first release recorded no sizes. With `trust_unsized`, its copies are not opened.
+    """
+
+    def files() -> Iterator[tuple[str, int]]:
+        for name, (size, _) in files_below(images, stamped=True):
+            if is_scratch(name):
+                (images / name).discard()
+            elif size:
+                yield name, size
+
+    sizes = NumberByName(files())
+
+    def differs(row: Mapping[str, Any], details: Mapping[str, Any]) -> bool:
         size = sizes.get(row["image"]["path"].removeprefix(f"{IMAGES}/"))
-        return size is None or size != json.loads(row["details"]).get("bytes")
+        return size is None or size != details.get("bytes", size if trust_unsized else None)
 
-    def is_lost(row: Mapping[str, Any]) -> tuple[Mapping[str, Any], bool]:
+    def lost(pair: tuple[Mapping[str, Any], Mapping[str, Any]]) -> str | None:
+        row, details = pair
         # A person may have saved it in another format.
-        files = (images / name for name in naming.possible(row["id"]) if sizes.get(name))
-        return row, not any(_is_whole(file, json.loads(row["details"])["pages"]) for file in files)
+        found = (images / name for name in naming.possible(row["id"]) if sizes.get(name))
+        return None if any(_is_whole(file, details["pages"]) for file in found) else row["id"]
 
-    done = (row for row in store.rows(["id", "status", "details", "image.path"]) if row["status"] == "ok")
-    copies = Copies([], set())
-    for row, lost in prefetched(images, is_lost, (row for row in done if differs(row) and wanted(row["id"]))):
-        if lost:
-            copies.lost.append(row["id"])
-        elif "bytes" in json.loads(row["details"]):
-            copies.edited.add(row["id"])
-    return copies
+    return list(filter(None, prefetched(images, lost, (pair for pair in done_rows(store) if differs(*pair)))))
 
 
 def _is_whole(file: Location, pages: int) -> bool:

@@ -36,6 +36,9 @@ class Stamps:
         self._keys = np.frombuffer(content, f"S{_BYTES}", len(content) // _BYTES)
         self._new, self._saved = bytearray(), time.monotonic()
 
+    def __len__(self) -> int:
+        return len(self._keys)
+
     def unchanged(self, scan: ImageFile, stored: Stored) -> bool:
         digest = stored.digest_of(scan.id)
         return digest is not None and find_key(self._keys, _key(stamp_of(scan), digest)) is not None

@@ -2,6 +2,7 @@
 
 import fnmatch
 import glob
+import hashlib
 import os
 import posixpath
 import re
@@ -104,6 +105,13 @@ class Location:
         with self.open() as file:
             return file.read(count)
 
+    def sha256(self) -> str:
+        digest = hashlib.sha256()
+        with self.open() as file:
+            while part := file.read_buffer(2**23):
+                digest.update(part)
+        return digest.hexdigest()
+
     def write(self, content: Content) -> None:
         """All or nothing: a reader never sees half a file. Object stores give that by themselves."""
         if self.scheme:
@@ -141,7 +149,7 @@ class Location:
     def sweep(self) -> None:
         """Remove what killed writers left in this folder."""
         for child in self.children():
-            if child.name.startswith(_SCRATCH):
+            if is_scratch(child.name):
                 child.discard()
 
     def remove(self) -> None:
@@ -199,6 +207,11 @@ class Listing:
 def printable(name: str) -> str:
     """Old disks hold names that are not UTF-8. Their odd bytes become %E9 and the like."""
     return name if name.isascii() else _ODD_BYTE.sub(lambda found: f"%{ord(found[0]) - 0xDC00:02X}", name)
+
+
+def is_scratch(name: str) -> bool:
+    """Whether a writer that was killed left this file."""
+    return _SCRATCH in name and posixpath.basename(name).startswith(_SCRATCH)
 
 
 def is_hidden(name: str) -> bool:

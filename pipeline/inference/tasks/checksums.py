@@ -11,7 +11,6 @@ from pipeline.inference.engine.batching import Batching, ReaderContext
 from pipeline.inference.engine.worker import Record, WorkerContext
 from pipeline.inference.tasks.folder_reader import FolderReader
 
-_READ_BYTES = 2**23
 _BYTES_A_PIXEL, _MOST_PIXELS = 2**10, 2**18
 BATCHING = Batching(rows=64, pixels=_MOST_PIXELS)
 
@@ -62,12 +61,8 @@ class ChecksumTask:
 
     def _checked(self, row: Check) -> Record:
         root = self.output if row.what == "copy" else self.originals
-        digest = hashlib.sha256(row.content or b"")
         try:
-            if row.content is None:
-                with (root / row.file.name).open() as file:
-                    while part := file.read_buffer(_READ_BYTES):
-                        digest.update(part)
+            found = (root / row.file.name).sha256() if row.content is None else hashlib.sha256(row.content).hexdigest()
         except FileNotFoundError:
             if not root.exists():
                 raise
@@ -77,7 +72,7 @@ class ChecksumTask:
             if root.scheme:
                 raise
             return self.failed(row, str(error))
-        return _record(row, None if digest.hexdigest() == row.sha256 else "changed")
+        return _record(row, None if found == row.sha256 else "changed")
 
     def failed(self, row: Check, cause: str) -> Record:
         return _record(row, "unreadable")

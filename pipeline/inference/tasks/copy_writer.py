@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple, cast
 import numpy as np
 
 from pipeline.data.datasets.image_folder import ImageFile
+from pipeline.data.images.left_out import LeftOut
 from pipeline.data.images.page import Page
 from pipeline.data.images.writer import (
     SUFFIXES,
@@ -21,9 +22,11 @@ from pipeline.data.images.writer import (
     encode_copy,
     format_of,
 )
+from pipeline.data.results.copies import lineage
 from pipeline.data.results.manifest import IMAGES, REPLACED
 from pipeline.data.results.names import SPREAD, Naming, restored_stem
 from pipeline.data.storage.location import Location
+from pipeline.errors import BadRow
 from pipeline.evaluation.review.previews import preview_paths, previews
 
 OWN_FORMAT = "the original's file format"
@@ -80,18 +83,22 @@ class CopyWriter:
         lost = self.naming.same_format and copy.format != source.format
         return copy._replace(left_out=(*copy.left_out, OWN_FORMAT)) if lost else copy
 
-    def write(self, scan: ImageFile, source: Source, copy: Copy, pictures: Mapping[str, bytes]) -> str:
-        """Gives the copy's path below the output."""
+    def write(self, scan: ImageFile, source: Source, copy: Copy, pictures: Mapping[str, bytes]) -> tuple[str, bool]:
+        """Gives the copy's path below the output, and whether an earlier one was set aside."""
         path, images = self.naming.path(scan.id, copy.format, source.format), self.output / IMAGES
         possible = self.naming.possible(scan.id)
-        # One request for all, since each takes an object store tens of milliseconds.
         infos = images.filesystem.get_file_info([(images / name).path for name in possible])
-        earlier = list(dict.fromkeys(name for name, info in zip(possible, infos, strict=True) if info.is_file))
-        if scan.keeps_old_copy:
-            for name in earlier:
-                (images / name).move(self.output / REPLACED / self.began / name)
-        (images / path).write(copy.content)
-        # A copy in another format was made of an earlier file of this name, and would be taken for this one's.
+        earlier = {name for name, info in zip(possible, infos, strict=True) if info.is_file}
+        kept = {name for name in earlier if self._is_worth_keeping(scan, source, copy, name, path)}
+        for name in kept:
+            # A batch that is tried again finds its own first attempt here.
+            if (images / name).exists() and not (aside := self.output / REPLACED / self.began / name).exists():
+                (images / name).move(aside)
+        try:
+            (images / path).write(copy.content)
+        except (FileExistsError, NotADirectoryError, IsADirectoryError) as error:
+            raise BadRow(f"an earlier copy or folder is in the way of {IMAGES}/{path}. Move that away") from error
+        # A copy in another format would be taken for this one.
         for name in (name for name in earlier if name.casefold() != path.casefold()):
             (images / name).discard()
         if earlier:
@@ -99,7 +106,15 @@ class CopyWriter:
                 (self.output / name).discard()
         for name, content in pictures.items():
             (self.output / name).write(content)
-        return f"{IMAGES}/{path}"
+        return f"{IMAGES}/{path}", bool(kept)
+
+    def _is_worth_keeping(self, scan: ImageFile, source: Source, copy: Copy, name: str, path: str) -> bool:
+        """Whether a file that is there may hold something that the new copy lacks."""
+        if scan.earlier is None:
+            # Under the copy's own name, it is what a killed job left, or a copy that was cut short.
+            return name != path
+        found = lineage((self.output / IMAGES / name).sha256(), source.origin.sha256)
+        return found != scan.earlier or LeftOut.BROKEN_SIDECAR in copy.left_out
 
     def write_spread(self, scan: ImageFile, pages: Sequence[PageWithProvenance]) -> dict[str, str]:
         kind, content, _ = encode_copy(iter(pages), "png")

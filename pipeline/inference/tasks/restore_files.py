@@ -61,7 +61,11 @@ class RestoreFilesTask(OverlappingTask):
             own = replace(context, on_progress=part_of(context.on_progress, done, len(rows)))
             content, mask, sidecar, sha256, digest = self.originals.read(row.scan, row.content)
             row, restorer = replace(row, digest=digest), self.restorers[row.scan.overrides]
-            source = self.copies.source(Origin(row.id, sha256, sidecar), content, _does_nothing(restorer) and not mask)
+            source = self.copies.source(
+                Origin(row.id, sha256, sidecar),
+                content,
+                bool(row.scan.overrides) and _does_nothing(restorer) and not mask,
+            )
             with ExitStack() as held:
                 pages = _one_ahead(with_masks(content, mask, partial(self._admit, restorer, held)))
                 del content, mask
@@ -107,7 +111,7 @@ class RestoreFilesTask(OverlappingTask):
             return PageWithProvenance(after, self._record(restorer, result.details))
 
         copy = self.copies.encoded(source, starmap(restored, pages))
-        path = self.copies.write(row.scan, source, copy, pictures)
+        path, set_aside = self.copies.write(row.scan, source, copy, pictures)
         if spreads:
             page_details[0]["spread"] |= self.copies.write_spread(row.scan, spreads)
         details = page_details[0] | {
@@ -126,7 +130,13 @@ class RestoreFilesTask(OverlappingTask):
         image = {"bytes": copy.content if inline else None, "path": path}
         residual = max(each.pop("residual") for each in page_details)
         details.pop("residual")
-        cells = {"status": "ok", "image": image, "residual": residual, "stamp": stamp_of(row.scan)}
+        cells = {
+            "status": "ok",
+            "image": image,
+            "residual": residual,
+            "stamp": stamp_of(row.scan),
+            "set_aside": set_aside,
+        }
         return self.results.cells(row, details) | cells
 
     def _record(self, restorer: ImageRestorer, details: dict[str, Any]) -> str:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +27,8 @@ from pipeline.inference.tasks.restore_image import ImageRestorer
 from pipeline.inference.tasks.restore_rows import RestoreRowsTask, as_image
 
 PICTURES = "pictures"
+_LONG_SECONDS = 20
+"""Starting up is a small part of a row that takes so long, so it is not timed again."""
 BEFORE, TRUTH = "before", "truth"
 
 
@@ -73,14 +75,16 @@ class TrialTask:
         return [self._tried(row, context) for row in rows]
 
     def _tried(self, row: TrialRow, context: WorkerContext) -> Record:
-        if context.device.type == "cuda" and row.trial not in self._warm:
-            # A GPU chooses its kernels in the first pass, which a long job pays for only once.
-            self._warm.add(row.trial)
-            self._outcome(row, replace(context, on_progress=lambda fraction: None))
-        began = time.perf_counter()
-        pages, values = self._outcome(row, context)
-        result = _png(pages[row.trial])
-        core_seconds = (time.perf_counter() - began) * torch.get_num_threads()
+        # The first row pays for imports, and on a GPU for choosing each trial's kernels. A long job does so only once.
+        first = (key := row.trial if context.device.type == "cuda" else 0) not in self._warm
+        self._warm.add(key)
+        for _ in range(1 + first):
+            began = time.perf_counter()
+            pages, values = self._outcome(row, context)
+            result = _png(pages[row.trial])
+            if (seconds := time.perf_counter() - began) > _LONG_SECONDS:
+                break
+        core_seconds = seconds * torch.get_num_threads()
         if (before := pages.get(BEFORE)) and self.originals:
             down, across = telling_part(before.pixels, pages[row.trial].pixels)
             height, width = pages[row.trial].pixels.shape[1:]

@@ -51,9 +51,11 @@ class SummaryNotes:
     """The number of rows that `limit` left out."""
     seconds_left: float | None = None
     review: Location | None = None
+    others: Sequence[str] = ()
 
     def lines(self) -> list[str]:
         lines = [f"  Skipped {count(self.ignored, 'file')} of other kinds."] if self.ignored else []
+        lines += self.others
         if self.left and self.seconds_left is not None:
             rest = f"  The other {self.left:,} will take about {duration(self.seconds_left)}."
             lines.append(f"{rest} The same command without limit goes on from here.")

@@ -2,9 +2,9 @@
 
 import json
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 
 import pyarrow as pa
@@ -12,8 +12,8 @@ import pyarrow as pa
 from pipeline.data.datasets.image_folder import Archive, ImageFile, find_archive, without_outputs
 from pipeline.data.images.codec import pixel_count
 from pipeline.data.results.collisions import TAKEN, blocked_files, refuse_collisions
-from pipeline.data.results.copies import check_copies
-from pipeline.data.results.manifest import IMAGES, RESULTS, REVIEW
+from pipeline.data.results.copies import done_rows, lineages, lost_copies, original_sha256
+from pipeline.data.results.manifest import IMAGES, REPLACED, RESULTS, REVIEW
 from pipeline.data.results.names import Naming
 from pipeline.data.results.schemas import result_schema
 from pipeline.data.results.stamps import Stamps
@@ -32,27 +32,30 @@ from pipeline.inference.tasks.folder_reader import FolderReader
 from pipeline.inference.tasks.records import ResultRows
 from pipeline.inference.tasks.restore_files import RestoreFilesTask
 from pipeline.networks.prior import PriorConfig
-from pipeline.runtime.console import log
+from pipeline.runtime.console import count, log
 from pipeline.workflows.common.moved_input import COMPARED_ROWS, Digests
 from pipeline.workflows.common.operator_files import digests
 from pipeline.workflows.common.output_dir import Output
 from pipeline.workflows.common.summary import SummaryNotes
 from pipeline.workflows.restore.config import RestoreConfig
-from pipeline.workflows.restore.inventory import write_inventory
+from pipeline.workflows.restore.inventory import Circumstances, write_inventory
 from pipeline.workflows.restore.overrides import Overrides
 from pipeline.workflows.restore.pending import Pending
 
 MEASURED_HEADERS = 200
+BOTH_LOST = "its copy is missing or cut short, and its original has left the input. The next run no longer lists it"
 
 
-def open_archive(config: RestoreConfig, listing: Listing, output: Output, stored: Stored | None = None) -> Archive:
+def open_archive(
+    config: RestoreConfig, listing: Listing, output: Output, is_known: Callable[[str], bool] = lambda name: False
+) -> Archive:
     """The input's images with the job's masks."""
     masks = None
     if config.masks:
         masks = without_outputs(
             list_input(output.external(config.masks, "masks"), output.folder, "masks", stamped=True)
         )
-    archive = find_archive(listing, masks, lambda name: bool(stored and stored.succeeded(printable(name))))
+    archive = find_archive(listing, masks, is_known)
     if config.format == "tensor":
         raise Refused(f"format=tensor is for measurements, but {archive.root} is an archive. Use png, tiff or jpeg.")
     return archive
@@ -62,7 +65,10 @@ class ArchiveInput:
     def __init__(self, config: RestoreConfig, listing: Listing, output: Output) -> None:
         self._config, self._output, self._folder = config, output, output.folder
         self.store = store = RowStore(output.folder / RESULTS, result_schema(pa.string()), "input_digest")
-        self._archive = archive = open_archive(config, listing, output, None if config.recheck else store.peek())
+        stored = cache(store.peek)
+        self._archive = archive = open_archive(
+            config, listing, output, lambda name: stored().succeeded(printable(name))
+        )
         if output.is_new and (self._folder / IMAGES).exists():
             raise Refused(f"output {self._folder} already holds {IMAGES}, which is not ours. Choose another output.")
         self._naming = Naming(config.names == "same", config.format)
@@ -75,22 +81,28 @@ class ArchiveInput:
         self.damaged: dict[str, str] = {}
         """Why each original that was restored before has failed now."""
         self.seen_by_workers = {"input": archive.root} | ({"masks": archive.masks} if archive.masks else {})
-        self._pixels = 0
+        self._pixels, self._set_aside, self._notes = 0, 0, list[str]()
 
     def check(self) -> None:
         """What can be refused only once the output is known to have these settings."""
         if self._naming.same_names:
             done = (row["id"] for row in self.store.rows(["id", "status"]) if row["status"] == "ok")
-            refuse_collisions((scan.id for scan in self._archive.scans), done, self._naming)
+            refuse_collisions((scan.id for scan in self._archive.scans), done, self._naming, self._folder / IMAGES)
 
     def _scans(self) -> Iterator[ImageFile]:
         for scan in map(self._overrides.applied, self._archive.scans):
             yield scan._replace(fault=TAKEN) if scan.id in self._blocked else scan
 
     def digests(self, stored: Stored) -> Digests:
-        """The checksums of some files that were done before, from all over the archive."""
+        """Of some files that were done before, from all over the archive. A file that is the same gives its row's."""
         done = Packed(scan for scan in self._scans() if stored.succeeded(scan.id))
-        return ((scan.id, self._originals.read(scan).digest) for scan in done[:: len(done) // COMPARED_ROWS + 1])
+        scans = {scan.id: scan for scan in done[:: len(done) // COMPARED_ROWS + 1]}
+        for row, details in (each for each in done_rows(self.store) if each[0]["id"] in scans):
+            original = self._originals.read(scans[row["id"]])
+            yield (
+                row["id"],
+                row["input_digest"] if original.sha256 == original_sha256(row, details) else original.digest,
+            )
 
     def prepare(self, card: PriorConfig) -> Pending:
         for note in self._archive.notes:
@@ -101,31 +113,41 @@ class ArchiveInput:
                 "builtin:photo, or one trained with patches=true, suits any."
             )
         store, self._stamps, self._suspects = self.store, Stamps(self._folder), read_suspects(self._folder)
+        self._doubt_undone_corrections()
         self._overrides.remember()
         if self.count == len(self._archive.scans):
             store.forget_failures()
-        edited = self._forget_lost_copies()
-        self._pending, known = Packed[ImageFile](), 0
+        self._forget_lost_copies()
+        self._pending, known, earlier = Packed[ImageFile](), 0, cache(partial(lineages, store))
         for scan in islice(self._scans(), self.count):
-            if suspect := scan.id in self._suspects:
-                scan = scan._replace(suspect=True)
+            suspect = scan.id in self._suspects
             if self._config.recheck or suspect or scan.fault or not self._stamps.unchanged(scan, store.stored):
-                self._pending.append(scan._replace(keeps_old_copy=True) if suspect or scan.id in edited else scan)
-                known += store.stored.succeeded(scan.id)
+                known += (done := store.stored.succeeded(scan.id))
+                self._pending.append(scan._replace(suspect=suspect, earlier=earlier().get(scan.id)) if done else scan)
         return Pending(len(self._pending), replace(store.stored, finished=known))
 
-    def _forget_lost_copies(self) -> set[str]:
-        """Gives the ids of the copies that a person has edited."""
-        present: list[NumberByName] = []
+    def _doubt_undone_corrections(self) -> None:
+        """A file may go back to its row's settings after a killed run wrote its copy with others."""
+        if changed := self._overrides.changed(self._archive.scans):
+            self._suspects |= {scan.id for scan in changed if self._stamps.unchanged(scan, self.store.stored)}
+            write_suspects(self._folder, self._suspects)
 
-        def is_present(scan_id: str) -> bool:
-            # Built only if a copy is amiss, which is rare.
-            present[:] = present or [NumberByName((scan.id, 0) for scan in islice(self._archive.scans, self.count))]
-            return present[0].get(scan_id) is not None
+    def _ids(self) -> NumberByName:
+        """Each file's place in the archive."""
+        return NumberByName((scan.id, place) for place, scan in enumerate(self._archive.scans))
 
-        copies = check_copies(self.store, self._folder / IMAGES, self._naming, is_present)
-        self.store.forget(copies.lost)
-        return copies.edited
+    def _forget_lost_copies(self) -> None:
+        trusting = not self._config.recheck and bool(self._stamps)
+        if not (lost := lost_copies(self.store, self._folder / IMAGES, self._naming, trusting)):
+            return
+        ids, whole = self._ids(), self.count == len(self._archive.scans)
+        places = {each: ids.get(each) for each in lost}
+        self.store.forget([each for each, place in places.items() if (whole if place is None else place < self.count)])
+        # The next run forgets these, so that a picture can be withdrawn by removing both of its files.
+        gone = (each for each, place in places.items() if place is None and whole)
+        self.store.add(
+            [{"id": each, "status": "failed", "error": f"{each}: {BOTH_LOST}", "details": "{}"} for each in gone]
+        )
 
     def readers(self, batching: Batching) -> list[Reader]:
         return [partial(self._originals.pending, batching, shard) for shard in self._pending.shards()]
@@ -141,6 +163,7 @@ class ArchiveInput:
         for row in rows:
             if row["status"] == "ok":
                 self._pixels += json.loads(row["details"])["pixels"]
+                self._set_aside += row["set_aside"]
                 self._stamps.add(row["stamp"], row["input_digest"])
                 self._suspects.discard(row["id"])
             elif self.store.stored.succeeded(row["id"]):
@@ -155,6 +178,7 @@ class ArchiveInput:
 
     def finish(self) -> None:
         """Every file that was to be looked at has been."""
+        stored = self.store.stored
         if self._pending:
             stored, self._pending = self.store.peek(), Packed()
             sound = (
@@ -163,9 +187,19 @@ class ArchiveInput:
                 if (scan.id not in self.damaged if number < self.count else self._stamps.unchanged(scan, stored))
             )
             self._stamps.replace(sound, stored)
-        write_inventory(
-            self._config, self._output, self.store, self._archive.root, self.damaged, self._overrides.kernels
-        )
+        absent = stored.finished - sum(stored.succeeded(scan.id) for scan in self._archive.scans)
+        ids = self._ids() if absent else None
+        if ids:
+            example = min(row["id"] for row, _ in done_rows(self.store) if ids.get(row["id"]) is None)
+            which = f"{example} is" if absent == 1 else f"{absent:,} originals, such as {example}, are"
+            self._notes.append(f"  {which} no longer in the input. No copy is removed for that.")
+        if self._set_aside:
+            self._notes.append(
+                f"  The earlier copies of {count(self._set_aside, 'file')} are now in {self._folder / REPLACED}, "
+                "since they or their originals had changed."
+            )
+        facts = Circumstances(self._archive.root, self.damaged, self._overrides.kernels, absent, ids)
+        write_inventory(self._config, self._output, self.store, facts)
 
     def sections(self, findings: ResultStats) -> list[Section]:
         wanted = {row["id"] for row in (*findings.first, *findings.most_flagged)}
@@ -183,4 +217,6 @@ class ArchiveInput:
             sample = self._archive.scans[self.count :: left // MEASURED_HEADERS + 1]
             sizes = [size for scan in sample if (size := pixel_count(self._archive.root / scan.name))]
             estimate = seconds / self._pixels * statistics.mean(sizes or [self._pixels / rows]) * left
-        return SummaryNotes(self._folder / IMAGES, self._archive.ignored, left, estimate, self._folder / REVIEW)
+        return SummaryNotes(
+            self._folder / IMAGES, self._archive.ignored, left, estimate, self._folder / REVIEW, self._notes
+        )

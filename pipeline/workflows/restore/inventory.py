@@ -11,7 +11,7 @@ from typing import IO, Any, NamedTuple
 from pipeline.data.datasets.spreadsheet import as_text
 from pipeline.data.results.manifest import CHECKSUMS, FILES, REVIEW
 from pipeline.data.results.store import RowStore
-from pipeline.data.storage.compact import hashed, sorted_on_disk
+from pipeline.data.storage.compact import NumberByName, hashed, sorted_on_disk
 from pipeline.data.storage.location import Location
 from pipeline.evaluation.review.previews import over_own_white
 from pipeline.evaluation.review.sheet import Entry, write_sheet
@@ -21,6 +21,7 @@ from pipeline.workflows.restore.config import RestoreConfig
 
 INVENTORY = "inventory"
 """Under this key, an output notes which rows its lists tell of."""
+ORIGINAL_MISSING = "original_missing"
 COLUMNS = (
     *("path", "status", "copy", "width", "height", "pages", "changed", "noise", "repairs", "flags"),
     *("overrides", "left_out", "error", "bytes", "sha256", "original_sha256"),
@@ -35,22 +36,29 @@ class _Listed(NamedTuple):
     spread: Mapping[str, Any]
 
 
-def write_inventory(
-    config: RestoreConfig,
-    output: Output,
-    store: RowStore,
-    root: Location,
-    damaged: Mapping[str, str],
-    kernels: Mapping[str, str],
-) -> None:
-    """Unless they tell of these very rows already. `kernels` gives the file that a correction named, by its digest."""
-    folder = output.folder
+class Circumstances(NamedTuple):
+    """What the lists say besides what the rows do."""
+
+    root: Location
+    damaged: Mapping[str, str]
+    kernels: Mapping[str, str]
+    """The file that a correction named, by its digest."""
+    absent: int
+    present: NumberByName | None
+    """How many originals have left the input, and if any have, the ids of those in it."""
+
+
+def write_inventory(config: RestoreConfig, output: Output, store: RowStore, facts: Circumstances) -> None:
+    """Unless they tell of these very rows already."""
+    folder, root = output.folder, facts.root
     originals = None if root.scheme or folder.scheme else os.path.relpath(root.real().path, folder.real().path)
-    state = hashed([store.fingerprint(), originals, sorted(damaged.items()), __version__], 16).hex()
+    state = hashed(
+        [store.fingerprint(), str(root), originals, sorted(facts.damaged.items()), facts.absent, __version__], 16
+    ).hex()
     if output.noted(INVENTORY) == state and all((folder / name).exists() for name in (FILES, CHECKSUMS, REVIEW)):
         return
     rows = store.rows(["id", "status", "error", "image.path", "details"])
-    listed = sorted_on_disk((_listed(row, damaged, kernels) for row in rows), key=lambda each: each.entry.id)
+    listed = sorted_on_disk((_listed(row, facts) for row in rows), key=lambda each: each.entry.id)
     command = config.model_copy(update={"overrides": "overrides.csv", "limit": None}).command()
     with tempfile.TemporaryFile() as table, tempfile.TemporaryFile() as checksums:
         write_sheet(folder, _written(listed, table, checksums), originals, command)
@@ -95,11 +103,12 @@ def _cells(listed: _Listed) -> tuple[Any, ...]:
     )
 
 
-def _listed(row: Mapping[str, Any], damaged: Mapping[str, str], kernels: Mapping[str, str]) -> _Listed:
+def _listed(row: Mapping[str, Any], facts: Circumstances) -> _Listed:
     scan_id, details = row["id"], json.loads(row["details"])
-    error, original = damaged.get(scan_id, row["error"]), details.get("original", {})
+    error, original = facts.damaged.get(scan_id, row["error"]), details.get("original", {})
     linked = original.get("linked", scan_id.lower().endswith(_BROWSERS_OPEN))
     noise = details.get("estimated_noise", details.get("noise", {}).get("sigma"))
+    absent = facts.present is not None and facts.present.get(scan_id) is None
     entry = Entry(
         id=scan_id,
         status="failed" if error else "ok",
@@ -107,14 +116,14 @@ def _listed(row: Mapping[str, Any], damaged: Mapping[str, str], kernels: Mapping
         copy=row["image"] and row["image"]["path"],
         original=scan_id if linked else None,
         changed=details.get("changed"),
-        flags=tuple(details.get("flags", ())),
+        flags=(*details.get("flags", ()), *[ORIGINAL_MISSING] * absent),
         repairs=_repairs(details),
         left_out=tuple(details.get("left_out", ())),
         noise=None if noise is None else 255 * noise * over_own_white(details),
         size=tuple(details["size"]) if "size" in details else None,
         pages=details.get("pages", 0),
         sha256=details.get("sha256"),
-        overrides=_in_words(details.get("overrides", {}), kernels),
+        overrides=_in_words(details.get("overrides", {}), facts.kernels),
         previews=details.get("previews"),
     )
     return _Listed(entry, details.get("bytes"), original.get("sha256"), details.get("spread", {}))

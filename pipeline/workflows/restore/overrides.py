@@ -1,18 +1,22 @@
 """Settings of their own for some files of an archive: read from a CSV file, and remembered by the output."""
 
+import copy
 import difflib
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pipeline.configuration import build_config, read_arguments
 from pipeline.data.datasets.image_folder import ImageFile
-from pipeline.data.datasets.paths import LastMatch, Selection, select
+from pipeline.data.datasets.mask_names import folded
+from pipeline.data.datasets.paths import LastMatch, Selection, select, spellings, with_literal_brackets
 from pipeline.data.datasets.spreadsheet import Sheet, read_sheet, with_decimal_point
 from pipeline.data.results.manifest import OVERRIDES, read_json, write_json
+from pipeline.data.storage.compact import Packed
 from pipeline.data.storage.location import Location
 from pipeline.errors import Refused
 from pipeline.inference.tasks.restore_image import ImageRestorer
@@ -61,11 +65,12 @@ class Overrides:
             _check_columns(sheet)
             for number in (number for number, cells in sheet.rows if "path" not in cells):
                 raise Refused(f"row {number} has no path. For every file, write *.")
-            meanings = select((cells["path"] for _, cells in sheet.rows), ids, root)
-            _check_paths(sheet, meanings, root, {each.path for each in self._corrections})
+            meanings = select([*sheet.above, *(cells["path"] for _, cells in sheet.rows)], ids, root)
+            _check_paths(sheet, meanings, root, {folded(each.path) for each in self._corrections})
         kernels: dict[str, list[Any]] = {}
         for number, row in sheet.rows:
             with _prefixed(f"overrides {file}, row {number}"):
+                _check_split_number(row, sheet.columns)
                 typed = {key: cell.strip() for key, cell in row.items() if key not in ("path", *REMARKS)}
                 cells = {key: with_decimal_point(cell) for key, cell in typed.items()}
                 if (kernel := self._config_with(cells).kernel if "kernel" in cells else None) and kernel not in kernels:
@@ -76,16 +81,28 @@ class Overrides:
                 self._given.pop(selection, None)
                 self._given[selection] = correction
 
+    def changed(self, scans: Iterable[ImageFile]) -> Packed[ImageFile]:
+        """The files to which the given rows give other settings than they had, with those."""
+        if not self._given:
+            return Packed()
+        before, after = copy.copy(self), copy.copy(self)
+        before._use(earlier := self._remembered())
+        after._use(self._kept(earlier) | self._given)
+        return Packed(new for scan in scans if (new := after.applied(scan)).overrides != before.applied(scan).overrides)
+
+    def _kept(self, earlier: Mapping[Selection, Correction]) -> dict[Selection, Correction]:
+        return {selection: each for selection, each in earlier.items() if selection not in self._given}
+
     def remember(self) -> None:
         """Once the output is this job's: add the given corrections after the earlier ones, and store them all."""
         earlier = self._remembered()
-        kept = {selection: each for selection, each in earlier.items() if selection not in self._given}
+        kept = self._kept(earlier)
         self._use(kept | self._given)
         if list(self._corrections.items()) != list(earlier.items()):
             rows = [selection._asdict() | each._asdict() for selection, each in self._corrections.items()]
             write_json(self._file, {"corrections": rows})
         if held := sum(bool(each.cells) for each in kept.values()):
-            log(f"This output keeps {count(held, 'correction')} from before. A row with only a path undoes one.")
+            log(f"This output keeps {count(held, 'correction')} from before. A row of empty cells undoes them.")
 
     def applied(self, scan: ImageFile) -> ImageFile:
         if not self._corrections or (place := self._last_match(scan.id)) is None:
@@ -111,7 +128,7 @@ class Overrides:
             and not build_config(RestoreConfig, job | read_arguments([f"repair={cells['repair']}"])).repair
         ):
             # The file is to be left as it was, whatever damage the job states.
-            job |= dict.fromkeys(_STATED_DAMAGE) | {"samples": 1}
+            job |= dict.fromkeys(_STATED_DAMAGE) | {"samples": 1, "solver": "auto"}
         return build_config(RestoreConfig, read_arguments(arguments, over=job))
 
     def _effect(self, correction: Correction) -> _Effect:
@@ -142,6 +159,14 @@ def _prefixed(where: str) -> Iterator[None]:
         raise Refused(f"{where}: {error}") from error
 
 
+def _check_split_number(row: Mapping[str, str], columns: Sequence[str]) -> None:
+    """Without quotes, 0,5 is two cells, and a remark after a number would swallow the second."""
+    for column, following in pairwise(columns):
+        whole, fraction = (row.get(each, "").strip() for each in (column, following))
+        if following in REMARKS and column != "path" and whole.isdigit() and fraction.isdigit():
+            raise Refused(f"{column} may be {whole} or {whole}.{fraction}. Write {whole}.{fraction}, or {whole}.0.")
+
+
 def _check_columns(sheet: Sheet) -> None:
     every = [key for key, _, _ in dotted_keys([RestoreConfig])]
     known = ["path", *REMARKS, *PER_FILE, *(key for key in every if key.partition(".")[0] in PER_FILE)]
@@ -154,6 +179,8 @@ def _check_columns(sheet: Sheet) -> None:
 
 
 def _check_paths(sheet: Sheet, meanings: Mapping[str, list[Selection]], root: Location, remembered: set[str]) -> None:
+    for path in (path for path in sheet.above if meanings[path]):
+        raise Refused(f'the row for "{path}" stands above the header. Move the header to the top.')
     unmatched = []
     for number, cells in sheet.rows:
         path, meant = cells["path"], meanings[cells["path"]]
@@ -162,7 +189,9 @@ def _check_paths(sheet: Sheet, meanings: Mapping[str, list[Selection]], root: Lo
                 f'"{path}" in row {number} may be {meant[0].path} or {meant[1].path}. Spell it as one of them.'
             )
         # A schedule may name the same file every night, after what one of its rows named has left the archive.
-        if not meant and path not in remembered:
+        if not meant and remembered.isdisjoint(
+            folded(each) for spelling in spellings(path, root) for each in (spelling, with_literal_brackets(spelling))
+        ):
             unmatched.append(f'"{path:.200}" (row {number})')
     if unmatched:
         more = f" and {len(unmatched) - _SHOWN:,} more" if len(unmatched) > _SHOWN else ""

@@ -130,7 +130,7 @@ def check_settings(config: RestoreConfig, measurements: MeasurementSet) -> None:
     for key, column in (("masks", "mask"), ("kernel", "kernel")):
         if getattr(config, key):
             raise Refused(f"{key} is for an archive, but {root} holds measurements. Give them a column {column}.")
-    for key in ("overrides", "names", "compression"):
+    for key in ("repair", "overrides", "names", "compression"):
         if getattr(config, key) != RestoreConfig.model_fields[key].default:
             raise Refused(f"{key} is for an archive, but {root} holds measurements. Leave it out.")
     if config.format not in ("png", "tensor"):

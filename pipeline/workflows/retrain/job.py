@@ -11,6 +11,7 @@ import numpy as np
 from pydantic import Field, field_validator
 
 from pipeline.data.datasets.sources import ImageSource
+from pipeline.data.images.codec import LOCKED
 from pipeline.data.storage.lease import Lease, leased
 from pipeline.data.storage.location import Location, list_input
 from pipeline.errors import Refused
@@ -94,7 +95,8 @@ def retrain(config: RetrainConfig) -> RetrainSummary:
             outcome = UNCHANGED
             if not (look and last and DECISION in last.tags and look[:2] == (stamps, last.tags[ATTEMPT])):
                 outcome, last, look = _attempt(session, config, apart, last, lease, stamps)
-                if not config.recheck:
+                # Unlocking a file changes neither its size nor its time.
+                if not config.recheck and not any(cause == LOCKED for _, cause in look.failures):
                     look.write(folder)
             decision, reason, comparison = outcome
             champion = versions.champion_of(client, name)

@@ -77,7 +77,11 @@ class _Tally:
 
     def suspects(self) -> set[str]:
         """An original that is missing leaves nothing to do again."""
-        return {each.owner for each in self.findings if each.owner and each[:2] != ("original", "missing")}
+        ignored = {("original", "missing"), *[("original", "changed")] * self.is_another_input()}
+        return {each.owner for each in self.findings if each.owner and each[:2] not in ignored}
+
+    def is_another_input(self) -> bool:
+        return sum(each[:2] == ("original", "changed") for each in self.findings) > max(2, self.intact["original"])
 
 
 def verify(config: VerifyConfig) -> VerifySummary:
@@ -114,7 +118,10 @@ def verify(config: VerifyConfig) -> VerifySummary:
             )
         if writable:
             # Without the originals, what an earlier check found of them still stands.
-            write_suspects(output, tally.suspects() | (set() if archive else read_suspects(output)))
+            write_suspects(
+                output,
+                tally.suspects() | (set() if archive and not tally.is_another_input() else read_suspects(output)),
+            )
             _write_findings(output / VERIFICATION, sorted_on_disk(tally.findings))
     return _summary(config, tally, output / VERIFICATION if writable else None)
 
@@ -153,6 +160,8 @@ def _summary(config: VerifyConfig, tally: _Tally, listing: Location | None) -> V
         text.append(f"{'Copies' if what == 'copy' else 'Originals'} that are {problem} ({number:,}):")
         text += [f"  {path}" for path in named[kind]]
         text += [f"  and {number - len(named[kind]):,} more"] if number > len(named[kind]) else []
+    if tally.is_another_input():
+        text.append("Most originals differ, so this may be another input. They are not marked to be done again.")
     if listing and tally.suspects():
         text.append(
             "The next restore does again those whose original it can read, and moves their old copies to replaced/."

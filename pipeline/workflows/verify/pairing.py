@@ -7,6 +7,7 @@ from operator import itemgetter
 from typing import Any, Literal, NamedTuple
 
 from pipeline.data.datasets.image_folder import ImageFile
+from pipeline.data.results.copies import done_rows, original_sha256
 from pipeline.data.results.manifest import IMAGES
 from pipeline.data.results.store import RowStore
 from pipeline.data.storage.compact import sorted_on_disk
@@ -36,13 +37,10 @@ UNCHECKED = "unchecked"
 
 
 def _done(store: RowStore) -> Iterator[tuple[Mapping[str, Any], Mapping[str, Any]]]:
-    for row in store.rows(["id", "status", "image.path", "input_digest", "details"]):
-        if row["status"] == "ok":
-            if "pages" not in (details := json.loads(row["details"])):
-                raise Refused(
-                    f"output {store.folder.parent} holds results of measurements. verify is for an archive's."
-                )
-            yield row, details
+    for row, details in done_rows(store):
+        if "pages" not in details:
+            raise Refused(f"output {store.folder.parent} holds results of measurements. verify is for an archive's.")
+        yield row, details
 
 
 def pair_copies(store: RowStore, output: Location) -> Iterator[Check | Finding]:
@@ -65,9 +63,8 @@ def pair_copies(store: RowStore, output: Location) -> Iterator[Check | Finding]:
 def pair_originals(store: RowStore, scans: Iterable[ImageFile], with_masks: bool) -> Iterator[Check | Finding]:
     def recorded() -> Iterator[_Recorded]:
         for row, details in _done(store):
-            masked = with_masks and '"mask"' in json.dumps(details["operator"])
-            earlier = None if masked else row["input_digest"]
-            yield _Recorded(row["id"], details.get("original", {}).get("sha256", earlier), row["id"])
+            unknown = "original" not in details and with_masks and '"mask"' in json.dumps(details["operator"])
+            yield _Recorded(row["id"], None if unknown else original_sha256(row, details), row["id"])
 
     return _paired("original", recorded(), scans)
 
