@@ -9,12 +9,14 @@ nav:
   - Tutorial: tutorial.md
   - Guides:
       - Commands and your own measurements: guide.md
+      - Restoring in Python: python.md
       - Restoring an archive: archives.md
       - A collection, from trial to delivery: collections.md
       - The review page: review.md
       - Training a prior: training.md
       - Evaluating a prior: evaluation.md
       - Retraining on a schedule: retraining.md
+      - Plugins: plugins.md
       - Using GPUs: gpus.md
       - Running on a cluster: operations.md
       - Deploying: deployment.md

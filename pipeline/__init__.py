@@ -8,6 +8,7 @@ from pipeline.version import __version__
 
 if TYPE_CHECKING:
     from pipeline.loading import load_prior
+    from pipeline.reconstruction import reconstruct
     from pipeline.workflows.compare import CompareConfig, compare
     from pipeline.workflows.degrade import DegradeConfig, degrade
     from pipeline.workflows.demo import DemoConfig, demo
@@ -46,6 +47,7 @@ __all__ = [
     "export",
     "load_prior",
     "promote",
+    "reconstruct",
     "restore",
     "retrain",
     "sample",
@@ -53,9 +55,15 @@ __all__ = [
     "verify",
 ]
 
+_NOT_JOBS = {"load_prior": "loading", "reconstruct": "reconstruction"}
+
+
+def __dir__() -> list[str]:
+    return list(__all__)
+
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = "loading" if name == "load_prior" else f"workflows.{name.removesuffix('Config').lower()}"
+    module = _NOT_JOBS.get(name, f"workflows.{name.removesuffix('Config').lower()}")
     return getattr(importlib.import_module(f"{__name__}.{module}"), name)

@@ -5,11 +5,13 @@ import json
 import re
 import types
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
-from typing import Annotated, Any, ClassVar, Literal, Self, Union, get_args, get_origin
+from functools import cache, partial
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, Union, get_args, get_origin
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
+
+from pipeline.errors import Refused
 
 MAX_JSON_BYTES = 8 * 2**20
 MAX_JSON_VALUES = 250_000
@@ -20,6 +22,9 @@ class Settings(BaseModel):
     """Frozen, finite, and closed to unknown keys."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+S = TypeVar("S", bound=Settings)
 
 
 def parse_json(text: str | bytes) -> Any:
@@ -61,6 +66,8 @@ class Extensible(Settings):
     """
 
     kinds: ClassVar[dict[str, Any]]
+    allows_variants: ClassVar[bool] = False
+    """Whether a subclass may keep its parent's kind. It then works in Python, and the kind still names the parent."""
     kind: str
 
     @classmethod
@@ -70,6 +77,8 @@ class Extensible(Settings):
         if not isinstance(kind, str):
             return
         other = cls.kinds.get(kind.lower(), cls)
+        if cls.allows_variants and other is not cls and issubclass(cls, other):
+            return
         if (other.__module__, other.__qualname__) != (cls.__module__, cls.__qualname__):
             raise TypeError(f'the kind "{kind}" is taken by {other.__module__}.{other.__qualname__}. Choose another.')
         cls.kinds[kind.lower()] = cls
@@ -81,15 +90,24 @@ class Extensible(Settings):
             return value
         if isinstance(value, str):
             value = {"kind": value}
+        known = {kind: member for kind, member in cls.kinds.items() if issubclass(member, cls)}
         if not isinstance(value, Mapping) or "kind" not in value:
-            raise ValueError(f"it needs a kind, one of: {', '.join(sorted(cls.kinds))}")
-        member = cls.kinds.get(str(value["kind"]).strip().lower())
+            raise ValueError(f"it needs a kind, one of: {', '.join(sorted(known)) or 'those of your plugins'}")
+        member = known.get(str(value["kind"]).strip().lower())
         if member is None:
+            choose = f"Choose from: {', '.join(sorted(known))}. " if known else ""
             raise ValueError(
-                f'the kind "{value["kind"]}" is unknown. Choose from: {", ".join(sorted(cls.kinds))}. '
-                "A kind of your own needs its module in plugins"
+                f'the kind "{value["kind"]!s:.80}" is unknown. {choose}'
+                "A kind of your own needs its module in plugins, or imported"
             )
-        return member.model_validate({**value, "kind": member.model_fields["kind"].default})
+        kind = member.model_fields["kind"].default
+        return _tagged(member).validate_python({kind: {**value, "kind": kind}})[kind]
+
+
+@cache
+def _tagged(member: Any) -> TypeAdapter[dict[str, Any]]:
+    """Validates a member under its kind, so that a fault's path names the kind, as it does in a union of choices."""
+    return TypeAdapter(dict[str, member])
 
 
 def alternatives(annotation: Any) -> list[Any]:
@@ -193,6 +211,14 @@ def explain(error: ValidationError, models: list[type[Settings]], prefix: str = 
     return f"{key or 'The value'} is {_quoted(value)}. It should {wish}.{hint}"
 
 
+def checked(model: type[S], **arguments: Any) -> S:
+    """A function's arguments as settings. The first fault is refused in plain words."""
+    try:
+        return model.model_validate(arguments)
+    except ValidationError as error:
+        raise Refused(explain(error, [model])) from None
+
+
 class _Place:
     """Where a fault is, as users write it. Pydantic's own path also names the union members that it tried."""
 
@@ -206,7 +232,7 @@ class _Place:
         for index, part in enumerate(fault["loc"], start=1):
             unknown = fault["type"] == "extra_forbidden" and index == len(fault["loc"])
             held = self.held()
-            tagged = [model for model in held if kind_of(model) == part and not issubclass(model, Extensible)]
+            tagged = [model for model in held if kind_of(model) == part]
             fields = [model.model_fields[str(part)] for model in chosen or held if part in model.model_fields]
             if isinstance(part, int):
                 self.key += f"[{part}]"

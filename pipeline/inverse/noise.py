@@ -1,14 +1,15 @@
 """Measurement noise, on [0, 1]. Nothing is clipped."""
 
-from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
+from abc import abstractmethod
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 import torch
-from pydantic import Field, NonNegativeFloat, model_validator
+from pydantic import BeforeValidator, Field, NonNegativeFloat, SerializeAsAny, model_validator
 from torch import Tensor
 
-from pipeline.errors import BadRow
+from pipeline.errors import BadRow, Refused
 from pipeline.inverse.spectrum import idct
-from pipeline.settings import Settings, default_kind
+from pipeline.settings import Extensible, default_kind
 
 if TYPE_CHECKING:
     from numpy.random import Generator
@@ -18,7 +19,33 @@ _SIGMA = "The standard deviation, on [0, 1]: 25 levels in 255 are 0.098."
 _PEAK = "The expected count at intensity 1. y is counts / peak."
 
 
-class Gaussian(Settings):
+class Noise(Extensible):
+    """Subclass this with a `kind` and a `variance`. The other methods have defaults."""
+
+    kinds: ClassVar[dict[str, Any]] = {}
+    allows_variants: ClassVar[bool] = True
+
+    @abstractmethod
+    def variance(self, y: Tensor) -> Tensor:
+        """The variance of each value's noise, in the shape of `y`, which stands in for the noise-free measurement."""
+
+    def corrupt(self, clean: Tensor, generator: "Generator") -> Tensor:
+        """For `degrade`, a measurement with this noise. By default the noise is Gaussian, of that variance."""
+        white = torch.from_numpy(generator.standard_normal(clean.shape)).to(clean)
+        return clean + self.variance(clean).sqrt() * white
+
+    def times(self, factor: float) -> Self:
+        """For `strength`, this noise with so many times the standard deviation."""
+        if factor != 1:
+            raise Refused(f'the noise "{self.kind}" cannot be scaled. Leave out strength, or give it a method times.')
+        return self
+
+    def as_gaussian(self) -> "Gaussian | None":
+        """This noise if it is Gaussian and does not depend on the signal, so that a denoiser can take it."""
+        return None
+
+
+class Gaussian(Noise):
     """White noise of one standard deviation everywhere."""
 
     kind: Literal["gaussian"] = "gaussian"
@@ -27,7 +54,6 @@ class Gaussian(Settings):
     is_white: ClassVar[bool] = True
 
     def as_gaussian(self) -> "Gaussian | None":
-        """This noise if it is Gaussian and does not depend on the signal, so that a denoiser can take it."""
         return self
 
     def power(self, like: Tensor) -> Tensor:
@@ -53,7 +79,6 @@ class Gaussian(Settings):
         return y.new_full((), self.sigma**2).expand_as(y)
 
     def times(self, factor: float) -> Self:
-        """With this many times the standard deviation."""
         return self.model_copy(update={"sigma": self.sigma * factor})
 
 
@@ -96,14 +121,11 @@ class Grain(Gaussian):
         return idct(self.sigma * white * self.power(white).sqrt())
 
 
-class Poisson(Settings):
+class Poisson(Noise):
     """Shot noise: each value is a count of photons."""
 
     kind: Literal["poisson"] = "poisson"
     peak: float = Field(ge=1e-6, le=1e12, description=_PEAK)
-
-    def as_gaussian(self) -> None:
-        return None
 
     def corrupt(self, clean: Tensor, generator: "Generator") -> Tensor:
         means = clean.double().clamp_min(0) * self.peak
@@ -124,15 +146,12 @@ class Poisson(Settings):
         return self.model_copy(update={"peak": self.peak / max(factor, 1e-6) ** 2})
 
 
-class PoissonGaussian(Settings):
+class PoissonGaussian(Noise):
     """Shot noise, then read noise."""
 
     kind: Literal["poisson_gaussian"] = "poisson_gaussian"
     peak: float = Field(ge=1e-6, le=1e12, description=_PEAK)
     sigma: float = Field(ge=0, le=1e6, description=_SIGMA)
-
-    def as_gaussian(self) -> None:
-        return None
 
     def corrupt(self, clean: Tensor, generator: "Generator") -> Tensor:
         return Gaussian(sigma=self.sigma).corrupt(Poisson(peak=self.peak).corrupt(clean, generator), generator)
@@ -146,5 +165,4 @@ class PoissonGaussian(Settings):
         )
 
 
-Noise = Gaussian | Grain | Poisson | PoissonGaussian
-AnyNoise = Annotated[Noise, Field(discriminator="kind"), default_kind("gaussian")]
+AnyNoise = Annotated[SerializeAsAny[Noise], BeforeValidator(Noise.parse), default_kind("gaussian")]

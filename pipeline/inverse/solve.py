@@ -10,8 +10,8 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from pipeline.diffusion.denoiser import per_row
-from pipeline.diffusion.noise_profile import NoiseMix
+from pipeline.diffusion.denoiser import Denoiser, per_row
+from pipeline.diffusion.noise_profile import NoiseMix, NoiseProfile
 from pipeline.diffusion.randomness import NoiseSource, PositionNoise, RowNoise, row_generator
 from pipeline.diffusion.samplers.base import OnProgress
 from pipeline.inverse.channels import GreyAsColour, match_channels
@@ -57,12 +57,22 @@ def solve(
     ids: Sequence[str | int],
     samples: int = 1,
     tile: int | None = None,
+    label: str | None = None,
     on_progress: OnProgress = lambda fraction: None,
 ) -> Solution:
-    """Each row's result depends on that row, its id and the seed alone. `tile` is the side of the denoiser's tiles."""
+    """Each row's result depends on that row, its id and the seed alone.
+
+    `tile` is the side of the denoiser's tiles, and `label` the class of all rows, for a conditional prior.
+    """
+    if len(ids) != len(problem.y):
+        raise ValueError(
+            f"ids has {len(ids)} entries, but y has the shape {list(problem.y.shape)}, which is {len(problem.y)} rows. "
+            "Give y a first axis for the batch, and one id for each row."
+        )
     if samples < 1:
         raise ValueError(f"samples is {samples}. It should be at least 1.")
-    job, parts = SolveJob(prior, solver, seed, ids, samples, tile), windows(problem, solver.is_local() and samples == 1)
+    job = SolveJob(prior, solver, seed, ids, samples, tile, label)
+    parts = windows(problem, solver.is_local() and samples == 1)
     if len(parts) == 1:
         return _solve_window(job, problem, _noise_maker(job, problem, parts[0], problem), on_progress)
     return solve_into(problem.blank(), job, problem, problem.y.device, on_progress)[0]
@@ -78,6 +88,28 @@ class SolveJob:
     ids: Sequence[str | int]
     samples: int
     tile: int | None
+    label: str | None = None
+
+    def denoiser(self) -> Denoiser:
+        return self.prior if self.label is None else _OfClass(self.prior, self.prior.class_index(self.label))
+
+
+@dataclass(frozen=True)
+class _OfClass:
+    """A conditional prior with its class fixed, for however many tiles, channels or flipped copies a pass holds."""
+
+    prior: Prior
+    index: int
+
+    def with_variance(
+        self, noisy: Tensor, sigma: Tensor, label: Tensor | None = None, profile: NoiseProfile | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        return self.prior.with_variance(noisy, sigma, torch.full_like(sigma, self.index, dtype=torch.long), profile)
+
+    def __call__(
+        self, noisy: Tensor, sigma: Tensor, label: Tensor | None = None, profile: NoiseProfile | None = None
+    ) -> Tensor:
+        return self.with_variance(noisy, sigma, label, profile)[0]
 
 
 @torch.no_grad()
@@ -126,7 +158,7 @@ def _noise_maker(job: SolveJob, problem: Problem, window: Window, part: Problem)
 
 def _solve_window(job: SolveJob, problem: Problem, new_noise: NoiseMaker, on_progress: OnProgress) -> Solution:
     card, solver, ids, samples = job.prior.card, job.solver, job.ids, job.samples
-    denoiser, matched, spectrum = match_channels(Tiled.of(job.prior, card, job.tile), card, problem)
+    denoiser, matched, spectrum = match_channels(Tiled.of(job.denoiser(), card, job.tile), card, problem)
     noise = card.noise if matched is problem and isinstance(denoiser, Tiled | GreyAsColour) else NoiseMix()
     facts = PriorFacts(card.sde, spectrum, card.patches, job.prior.parameter_count(), noise)
     groups = _rows_by_plan(solver.plans(matched, facts, draws=samples > 1))

@@ -16,15 +16,11 @@ from torch import Tensor, nn
 from pipeline.diffusion.denoiser import per_row
 from pipeline.diffusion.noise_profile import NoiseMix, NoiseProfile
 from pipeline.diffusion.prediction import Prediction, c_skip_c_out
+from pipeline.diffusion.samplers import Sampler
 from pipeline.diffusion.sde import AnyProcess
 from pipeline.errors import Refused
-from pipeline.networks.architectures.adm import ADMArchitecture
-from pipeline.networks.architectures.base import DataSpec
-from pipeline.networks.architectures.diffusers_unet import DiffusersArchitecture
-from pipeline.networks.architectures.pyramid import PyramidArchitecture
-from pipeline.networks.architectures.shrinkage import ShrinkageArchitecture
-from pipeline.networks.architectures.unet import UNetArchitecture
-from pipeline.settings import Settings, explain, parse_json
+from pipeline.networks.architectures import AnyArchitecture, CustomArchitecture, DataSpec
+from pipeline.settings import Settings, checked, explain, parse_json
 
 FORMAT_VERSION = 1
 CARD = "prior.json"
@@ -36,10 +32,6 @@ MAX_PARAMETERS = 2**31
 MAX_HEADER_BYTES = 8 * 2**20
 
 Side = Annotated[int, Field(ge=1, le=MAX_SIZE)]
-AnyArchitecture = Annotated[
-    UNetArchitecture | ShrinkageArchitecture | PyramidArchitecture | DiffusersArchitecture | ADMArchitecture,
-    Field(discriminator="kind"),
-]
 
 
 class DataStatistics(Settings):
@@ -120,6 +112,24 @@ class Prior(nn.Module):
     ) -> Tensor:
         return self.with_variance(noisy, sigma, label, profile)[0]
 
+    def sample(
+        self,
+        count: int = 1,
+        *,
+        size: int | tuple[int, int] | None = None,
+        label: str | int | None = None,
+        guidance: float = 1.0,
+        sampler: str | Mapping[str, Any] | Sampler = "ancestral",
+        seed: int = 0,
+        precision: str = "auto",
+    ) -> Tensor:
+        """Images (count, C, H, W) on [0, 1], on this prior's device: those of the `sample` job with the same keys."""
+        # That module builds on this one.
+        from pipeline.networks.sampling import SampleArguments, sample_prior
+
+        arguments = {"count": count, "size": size, "label": label, "guidance": guidance, "sampler": sampler}
+        return sample_prior(self, checked(SampleArguments, **arguments, seed=seed, precision=precision))
+
     def parameter_count(self) -> int:
         return sum(each.numel() for each in self.parameters())
 
@@ -137,6 +147,9 @@ class Prior(nn.Module):
         """SHA-256 of the weights and of all that gives them meaning. Exporting or moving a prior keeps it."""
         # Defaults are left out, so that a field added by a later format changes no digest.
         meaning = self.card.model_dump(mode="json", exclude={"format_version", "provenance"}, exclude_defaults=True)
+        if isinstance(self.card.network, CustomArchitecture):
+            # Its kind and its defaults are a plugin's to change.
+            meaning["network"] = self.card.network.model_dump(mode="json")
         text = json.dumps([self.card.sde.kind, meaning, weights_digest(self.network)], sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()
 
@@ -196,6 +209,27 @@ def weight_shapes(card: PriorConfig, source: str) -> dict[str, torch.Size]:
             "Use another model."
         )
     return shapes
+
+
+def try_network(card: PriorConfig) -> None:
+    """Before a plugin's network is trained: refuse one that could not be stored and loaded again, or does not run."""
+    source, noisy = f"network.kind={card.network.kind}", torch.zeros(2, card.channels, *card.size)
+    try:
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            network = Prior.from_files(Prior(card, card.build()).files(), source).place(noisy.device).network
+            raw = network(noisy, torch.ones(2))
+            if card.classes:
+                network(noisy, torch.ones(2), torch.tensor([0, len(card.classes)]))
+    except Refused:
+        raise
+    except Exception as error:
+        raise Refused(
+            f"{source} cannot be built, stored and called as network(noisy, sigma, label=None) on images of "
+            f"{list(noisy.shape)} ({type(error).__name__}: {error!s:.300}). Correct its plugin."
+        ) from error
+    if not isinstance(raw, Tensor) or raw.shape != noisy.shape:
+        gave = list(raw.shape) if isinstance(raw, Tensor) else f"a {type(raw).__name__}"
+        raise Refused(f"{source} returns {gave} for images of {list(noisy.shape)}. Return a tensor of their shape.")
 
 
 def storable(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

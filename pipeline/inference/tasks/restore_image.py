@@ -12,20 +12,16 @@ import torch
 from pipeline.data.images.page import MAX_PIXELS, check_size
 from pipeline.errors import BadRow
 from pipeline.inference.engine.worker import WorkerContext
-from pipeline.inference.tasks.problems import check_unknown
 from pipeline.inference.tasks.records import NOT_FINITE
-from pipeline.inverse.estimators import estimate
-from pipeline.inverse.estimators.base import Damage
+from pipeline.inverse.assembly import MAX_WHOLE_PIXELS, check_unknown, whole_operator
+from pipeline.inverse.estimators import Damage, Estimator, estimate
 from pipeline.inverse.estimators.storage import is_grey, white_level
 from pipeline.inverse.noise import Gaussian, Grain, Noise
-from pipeline.inverse.operators import Chain, Identity, Mask, Operator
+from pipeline.inverse.operators import Operator
 from pipeline.inverse.problem import Problem
 from pipeline.inverse.solve import SolveJob, solve_into
 from pipeline.inverse.solvers import Auto, Solver
 from pipeline.inverse.windows import can_be_cut, windows
-
-MAX_WHOLE_PIXELS = 2**26
-"""The largest result, in pixels, that is solved in one piece."""
 
 
 class RestoredImage(NamedTuple):
@@ -46,13 +42,16 @@ class ImageRestorer:
     samples: int
     tile: int | None
     seed: int
+    estimators: tuple[Estimator, ...] = ()
+    """Those of plugins, which run before the built-in ones."""
+    label: str | None = None
 
     def __call__(
         self, name: str, pixels: np.ndarray, observed: np.ndarray | None, context: WorkerContext
     ) -> RestoredImage:
         """The result has the depth of `pixels`, which stay on the host. Only windows go to the device as floats."""
         y, damage, confidences = self._examine(pixels, observed, context)
-        operator, noise = _whole_operator(damage), damage.noise or Gaussian(sigma=0)
+        operator, noise = whole_operator(damage), damage.noise or Gaussian(sigma=0)
         batched = {column: values[None] for column, values in damage.tensors.items()}
         shape = operator.unknown_shape(tuple(y.shape))
         problem = Problem(y[None], operator, noise.times(self.strength), batched, shape)
@@ -61,7 +60,7 @@ class ImageRestorer:
         channels, height, width = len(pixels) if as_grey else shape[0], *shape[1:]
         # Laid out as a file's samples are, so that writing it needs no copy.
         result = torch.zeros(1, height, width, channels, dtype=y.dtype).permute(0, 3, 1, 2)
-        job = SolveJob(context.prior, self.solver, self.seed, [name], self.samples, self.tile)
+        job = SolveJob(context.prior, self.solver, self.seed, [name], self.samples, self.tile, self.label)
         # The residual is that of the clamped image, since a fit may rely on values that no file can hold.
         solution, fit = solve_into(
             result[:, : shape[0]], job, problem, context.device, context.on_progress, clamp=True, white=damage.white
@@ -81,9 +80,10 @@ class ImageRestorer:
             "solver": solution.details,
             "operator": problem.operator.model_dump(mode="json", exclude_none=True),
             "noise": noise.times(self.strength).model_dump(mode="json"),
-            **({"estimated_noise": noise.model_dump().get("sigma")} if "noise" in confidences else {}),
+            **({"estimated_noise": noise.sigma} if self.noise is None and isinstance(noise, Gaussian) else {}),
             **({"confidence": confidences} if confidences else {}),
             **({"white_level": damage.white} if damage.white else {}),
+            **({} if self.label is None else {"label": self.label}),
             **({"grey": True} if as_grey else {}),
             "flags": fit.flags(problem.x_shape, context.prior.card)[0],
         }
@@ -94,7 +94,7 @@ class ImageRestorer:
     ) -> tuple[torch.Tensor, Damage, dict[str, float]]:
         """The channels to solve, their damage, and the estimators' confidences."""
         y, stated = torch.from_numpy(pixels), self._stated(observed, context.device)
-        operator = _whole_operator(stated)
+        operator = whole_operator(stated)
         if self.noise is None and operator.linear() and (found := white_level(pixels, observed)):
             # Deblurring may lift the highlights of a picture that is merely dark far above its brightest sample.
             stated = replace(stated, white=found[0] if found[1] or operator.copies_pixels() else None)
@@ -102,17 +102,17 @@ class ImageRestorer:
         takes_grey = context.prior.card.patches and not isinstance(self.noise, Grain)
         if takes_grey and _treats_channels_alike(operator, stated) and is_grey(pixels, observed, stated.white):
             # Green is the nearest to the brightness that a codec stored.
-            damage, confidences = estimate(y[1:2], stated)
+            damage, confidences = estimate(y[1:2], stated, self.estimators)
             # With no noise to remove, channels that differ by rounding must come back as they were.
             denoises = self.strength and damage.noise != Gaussian(sigma=0)
             if denoises or is_grey(pixels, observed, stated.white, exactly=True):
                 return y[1:2], damage, confidences
-        return y, *estimate(y, stated)
+        return y, *estimate(y, stated, self.estimators)
 
     def check_size(self, height: int, width: int) -> None:
         """From a file's header: refuse a picture that would be refused once it was decoded."""
         check_size(height, width)
-        operator = _whole_operator(self._stated(None, torch.device("cpu")))
+        operator = whole_operator(self._stated(None, torch.device("cpu")))
         # Until it is measured, the noise may be none.
         noise, tensors = (
             self.noise or Gaussian(sigma=0),
@@ -164,16 +164,3 @@ class ImageRestorer:
 def _treats_channels_alike(operator: Operator, damage: Damage) -> bool:
     tensors, zero = {name: values[None] for name, values in damage.tensors.items()}, torch.zeros(1)
     return operator.copies_pixels() or operator.frequency_response(tensors, zero, zero) is not None
-
-
-def _whole_operator(damage: Damage) -> Operator:
-    """The operator with a mask in it exactly if the picture has one."""
-    own = damage.operator.operators if isinstance(damage.operator, Chain) else (damage.operator,)
-    left_out = Identity if "mask" in damage.tensors else Identity | Mask
-    steps = [each.stored() for each in own if each and not isinstance(each.stored(), left_out)]
-    # A chain may say where the mask acts. Otherwise it marks the damage to the picture as it is.
-    if "mask" in damage.tensors and not any(isinstance(each, Mask) for each in steps):
-        steps.append(Mask())
-    operator = Chain(operators=tuple(steps)) if len(steps) > 1 else steps[0] if steps else Identity()
-    operator.check(damage.tensors)
-    return operator

@@ -12,8 +12,9 @@ from pipeline.data.results.std_map import pack_spread
 from pipeline.errors import BadRow
 from pipeline.evaluation.metrics import psnr, ssim
 from pipeline.inference.engine.worker import OverlappingTask, Record, WorkerContext
-from pipeline.inference.tasks.problems import build_problem, collate
+from pipeline.inference.tasks.problems import build_problem
 from pipeline.inference.tasks.records import NOT_FINITE, ResultRows
+from pipeline.inverse.assembly import collate
 from pipeline.inverse.diagnostics import Fit
 from pipeline.inverse.noise import Noise
 from pipeline.inverse.operators import Operator
@@ -32,6 +33,7 @@ class RestoreRowsTask(OverlappingTask):
     samples: int = 1
     strength: float = 1.0
     tile: int | None = None
+    label: str | None = None
 
     def __call__(self, rows: Sequence[Measurement], context: WorkerContext) -> list[Record]:
         failures, valid_rows = [], []
@@ -49,6 +51,7 @@ class RestoreRowsTask(OverlappingTask):
             "operator": problems[0].operator.model_dump(mode="json", exclude_none=True),
             "noise": problems[0].noise.model_dump(mode="json"),
             "seed": self.seed,
+            **({} if self.label is None else {"label": self.label}),
         }
         results = []
         spreads = [None] * len(valid_rows) if solution.spread is None else list(solution.spread.numpy())
@@ -82,6 +85,7 @@ class RestoreRowsTask(OverlappingTask):
             ids=ids,
             samples=self.samples,
             tile=self.tile,
+            label=self.label,
             on_progress=context.on_progress,
         )
         saved = solution.x if self.results.format == "tensor" else solution.x.clamp(0, 1)

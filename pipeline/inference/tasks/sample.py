@@ -4,15 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 
-from pipeline.diffusion.denoiser import Denoiser, to_unit_range
-from pipeline.diffusion.guidance import Likelihood, clipped, conditioned, labelled
-from pipeline.diffusion.randomness import RowNoise
+from pipeline.diffusion.guidance import Likelihood
 from pipeline.diffusion.samplers import Sampler
 from pipeline.inference.engine.batching import Draw
 from pipeline.inference.engine.worker import Record, WorkerContext
 from pipeline.inference.tasks.records import ResultRows
+from pipeline.networks.sampling import Drawing
 
 
 @dataclass(frozen=True)
@@ -28,19 +26,10 @@ class SampleTask:
     results: ResultRows
 
     def images(self, rows: Sequence[Draw], context: WorkerContext) -> np.ndarray:
-        card = context.prior.card
-        denoiser: Denoiser = context.prior
-        label = None if self.class_index is None else torch.full((len(rows),), self.class_index, device=context.device)
-        if label is not None and card.classes:
-            denoiser = labelled(denoiser, label, self.guidance)
-        if self.likelihood is not None:
-            denoiser = conditioned(denoiser, self.likelihood, label)
-        like = torch.empty(len(rows), card.channels, *self.size, device=context.device)
-        noise = RowNoise(self.seed, [row.id for row in rows], "sample")
-        x = self.sampler.sample(
-            clipped(denoiser) if self.clip else denoiser, card.sde, like, noise, context.on_progress
+        drawing = Drawing(
+            self.sampler, self.size, self.class_index, self.guidance, self.seed, self.likelihood, self.clip
         )
-        return to_unit_range(x).cpu().numpy()
+        return drawing(context.prior, [row.id for row in rows], context.device, context.on_progress).cpu().numpy()
 
     def __call__(self, rows: Sequence[Draw], context: WorkerContext) -> list[Record]:
         details, images = (

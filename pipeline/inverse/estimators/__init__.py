@@ -1,18 +1,39 @@
-"""Estimators of the damage that the user did not state. To add one, write it in a file here and list it below."""
+"""Estimators of the damage that the user did not state: those of plugins, and the built-in ones listed here."""
+
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from pipeline.inverse.estimators.base import Damage, Estimator
+from pipeline.inverse.estimators.base import AnyEstimator, Damage, Estimate, Estimator
 from pipeline.inverse.estimators.noise import find_noise
+from pipeline.inverse.windows import to_floats
 
-ESTIMATORS: dict[str, Estimator] = {"noise": find_noise}
-"""They run in this order, and each sees what those before it found. A new one changes results: raise `PLAN_VERSION`."""
+__all__ = ["ESTIMATORS", "AnyEstimator", "Damage", "Estimate", "Estimator", "estimate", "estimate_with"]
+
+ESTIMATORS: dict[str, Callable[[Tensor, Damage], Estimate | None]] = {"noise": find_noise}
+"""They run in this order, and each sees what those before it found. A new one changes results: raise `PLAN_VERSION`.
+
+They take a CPU image (C, H, W) in its own depth, which may be far too large to hold as floats, and move the parts that
+they need to the device, through `to_floats`.
+"""
 
 
-def estimate(y: Tensor, damage: Damage) -> tuple[Damage, dict[str, float]]:
-    """The stated damage of a picture with the estimates added, and the confidence of each estimator that ran."""
-    confidences = {}
+def estimate(y: Tensor, damage: Damage, chosen: Sequence[Estimator] = ()) -> tuple[Damage, dict[str, float]]:
+    """The stated damage of a picture with the estimates added, and the confidence of each estimator that ran.
+
+    The `chosen` estimators come first, so the built-in ones find only what they leave open.
+    """
+    damage, confidences = estimate_with(chosen, y, damage)
     for name, estimator in ESTIMATORS.items():
         if found := estimator(y, damage):
             damage, confidences[name] = found
+    return damage, confidences
+
+
+def estimate_with(chosen: Sequence[Estimator], y: Tensor, damage: Damage) -> tuple[Damage, dict[str, float]]:
+    """As `estimate`, with these estimators alone."""
+    confidences = {}
+    for estimator in chosen:
+        if found := estimator(to_floats(y, damage.white), damage):
+            damage, confidences[estimator.kind] = found.damage, float(found.confidence)
     return damage, confidences

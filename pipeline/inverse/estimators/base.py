@@ -1,14 +1,16 @@
 """The contract of an estimator."""
 
-from collections.abc import Callable
+from abc import abstractmethod
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 import torch
+from pydantic import BeforeValidator, SerializeAsAny
 from torch import Tensor
 
 from pipeline.inverse.noise import Noise
 from pipeline.inverse.operators.base import Operator, Tensors
+from pipeline.settings import Extensible
 
 _CPU = torch.device("cpu")
 
@@ -29,11 +31,24 @@ class Damage:
 
 
 class Estimate(NamedTuple):
+    """What an estimator returns: the damage that it was given, with its own finding added, and its confidence."""
+
     damage: Damage
     confidence: float
     """From 0 to 1: how sure the estimator is that what it found is damage, and not part of the picture."""
 
 
-Estimator = Callable[[Tensor, Damage], Estimate | None]
-"""An estimator takes a CPU image (C, H, W) in its own depth, which may be far too large to hold as floats. It moves the
-parts that it needs to the device, through `to_floats`. It returns None where its kind of damage is already stated."""
+class Estimator(Extensible):
+    """Subclass this with a `kind` and a `__call__`."""
+
+    kinds: ClassVar[dict[str, Any]] = {}
+
+    @abstractmethod
+    def __call__(self, y: Tensor, damage: Damage) -> Estimate | None:
+        """Look at one picture (C, H, W), as floats on [0, 1] on the CPU.
+
+        Return None if nothing is found, or if this kind of damage is already stated.
+        """
+
+
+AnyEstimator = Annotated[SerializeAsAny[Estimator], BeforeValidator(Estimator.parse)]

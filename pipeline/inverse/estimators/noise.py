@@ -53,6 +53,8 @@ _HARMLESS = 2 / 255
 """Low confidence never reduces the estimate below this standard deviation."""
 _NEGLIGIBLE = 0.5 / 255
 """Less noise than this counts as none, so that a clean picture is copied unchanged."""
+_MEDIAN_OF_NORMAL = 0.6745
+"""The median of a standard normal's absolute value."""
 
 _K = torch.arange(_SIDE)
 _BAND = (_K[:, None].float().hypot(_K.float()).round().long().clamp_max(BANDS) - 1).flatten()
@@ -117,6 +119,21 @@ def estimate_noise(
         if _is_grainy(found, noise.sigma, confidence):
             return noise, confidence
     return measure(None)
+
+
+def median_noise(y: Tensor, observed: Tensor) -> Gaussian | None:
+    """White noise from the median of the finest diagonal Haar coefficients (Donoho and Johnstone, 1994).
+
+    It takes some texture for noise, but needs few pixels. It gives None if even those are not observed.
+    """
+    height, width = (side // 2 * 2 for side in y.shape[1:])
+    corners = [(..., slice(top, height, 2), slice(left, width, 2)) for top in (0, 1) for left in (0, 1)]
+    first, second, third, fourth = (y[each] for each in corners)
+    whole = torch.stack([observed[each] for each in corners]).all(dim=0)
+    detail = ((first - second - third + fourth) / 2)[:, whole]
+    if detail.numel() < _FEWEST:
+        return None
+    return Gaussian(sigma=float(f"{detail.abs().median() / _MEDIAN_OF_NORMAL:.4g}"))
 
 
 def _is_grainy(found: Print, sigma: float, confidence: float) -> bool:

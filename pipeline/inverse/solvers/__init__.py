@@ -3,14 +3,18 @@
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, SerializeAsAny
 
-from pipeline.inverse.solvers.auto.solver import Auto
+# Importing a solver registers its kind, and --help lists the kinds in that order.
+# isort: off
 from pipeline.inverse.solvers.base import Solver
-from pipeline.inverse.solvers.daps import DAPS
-from pipeline.inverse.solvers.diffpir import DiffPIR
+from pipeline.inverse.solvers.auto.solver import Auto
 from pipeline.inverse.solvers.dps import DPS
+from pipeline.inverse.solvers.diffpir import DiffPIR
+from pipeline.inverse.solvers.daps import DAPS
 from pipeline.inverse.solvers.sde import ConditionalSDE
+
+# isort: on
 from pipeline.settings import default_kind
 
 
@@ -23,8 +27,8 @@ def _imply_dps(value: Any) -> Any:
 
 # Validators that come before run from the last to the first.
 AnySolver = Annotated[
-    Auto | DPS | DiffPIR | DAPS | ConditionalSDE,
-    Field(discriminator="kind"),
+    SerializeAsAny[Solver],
+    BeforeValidator(Solver.parse),
     default_kind("auto"),
     BeforeValidator(_imply_dps),
 ]

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from pydantic import Field
@@ -15,10 +15,12 @@ from pipeline.diffusion.sde import Process
 from pipeline.inverse.plan import Details, Plan, PriorFacts, Stage, StageContext
 from pipeline.inverse.problem import Problem
 from pipeline.inverse.spectrum import Spectrum
-from pipeline.settings import Settings
+from pipeline.settings import Extensible, Settings
 
 
-class Solver(Settings):
+class _Effort(Settings):
+    """As a base of `Solver`, it keeps these keys before `kind`, which is their order in stored records."""
+
     steps: int
     runs: int | None = Field(
         None,
@@ -26,6 +28,13 @@ class Solver(Settings):
         le=1000,
         description="Solve each row this often and keep the best fit. By default the operator says.",
     )
+
+
+class Solver(Extensible, _Effort):
+    """Subclass this with a `kind`, a default for `steps`, and a `restore`."""
+
+    kinds: ClassVar[dict[str, Any]] = {}
+    allows_variants: ClassVar[bool] = True
 
     @abstractmethod
     def restore(

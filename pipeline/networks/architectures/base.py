@@ -2,13 +2,15 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar
 
 import torch.nn.functional as F
+from pydantic import BeforeValidator, SerializeAsAny
 from torch import Tensor, nn
 
 from pipeline.diffusion.prediction import Prediction
 from pipeline.diffusion.sde import Process
-from pipeline.settings import Settings
+from pipeline.settings import Extensible
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,9 @@ class DataSpec:
     prediction: Prediction
 
 
-class Architecture(Settings):
+class Architecture(Extensible):
+    kinds: ClassVar[dict[str, Any]] = {}
+
     @abstractmethod
     def build(self, data_spec: DataSpec) -> nn.Module:
         """A module that is called like a denoiser, scales its own inputs, and returns its raw output.
@@ -37,6 +41,13 @@ class Architecture(Settings):
     def takes_profile(self) -> bool:
         """Whether the module takes a `NoiseProfile` as a fourth argument."""
         return False
+
+
+class CustomArchitecture(Architecture):
+    """A plugin's network, which `train` takes as `network.kind`. Subclass this with a `kind` and a `build`."""
+
+
+AnyArchitecture = Annotated[SerializeAsAny[Architecture], BeforeValidator(Architecture.parse)]
 
 
 def pad_to_multiple(x: Tensor, multiple: int) -> Tensor:

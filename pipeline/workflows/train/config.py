@@ -1,15 +1,25 @@
 """The keys of `train`, which `retrain` shares."""
 
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveInt, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PositiveInt,
+    SerializeAsAny,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from pipeline.diffusion.losses import Weighting
 from pipeline.diffusion.noise_profile import NoiseMix
 from pipeline.diffusion.prediction import Prediction
 from pipeline.diffusion.sde import EDM, AnyProcess
+from pipeline.networks.architectures.base import Architecture, CustomArchitecture
 from pipeline.networks.architectures.presets import PRESETS, OwnArchitecture, Preset
 from pipeline.networks.architectures.unet import Widths
 from pipeline.settings import Settings
@@ -53,6 +63,19 @@ class Network(Settings):
         return PRESETS[self.preset].model_copy(update=self.model_dump(exclude={"preset"}, exclude_none=True))
 
 
+def _preset_or_plugin(value: Any) -> Any:
+    """A `kind` names a plugin's network. Without one, the keys are those of a preset."""
+    named = "kind" in value if isinstance(value, Mapping) else str(value).lower() in Architecture.kinds
+    if not (named or isinstance(value, Architecture)):
+        return Network.model_validate(value)
+    try:
+        return CustomArchitecture.parse(value)
+    except ValidationError:
+        raise
+    except ValueError as error:
+        raise ValueError(f"{error}. For a built-in network, set network.preset") from None
+
+
 class TrainConfig(RayConfig):
     input: PathOrUri = Field(description=IMAGES)
     name: Name = Field(description="The registered model's name: letters, digits, and _ . -")
@@ -84,7 +107,7 @@ class TrainConfig(RayConfig):
         description="For validation_error: a fraction of `input` to hold out, 0 for none, or a place with others. "
         "By default 2%, 128 images at most, and none of fewer than 32.",
     )
-    network: Network = Network()
+    network: Annotated[SerializeAsAny[Network | CustomArchitecture], BeforeValidator(_preset_or_plugin)] = Network()
     dropout: float = Field(0, ge=0, lt=1, description="The share of hidden values dropped. 0.1 suits a small dataset.")
     ema_half_life: PositiveInt = Field(
         MAX_HALF_LIFE_IMAGES,
@@ -118,14 +141,21 @@ class TrainConfig(RayConfig):
 
     @model_validator(mode="after")
     def _suits_the_network(self) -> Self:
-        if self.noise.total() and "preset" in self.network.model_fields_set and self.network.preset != "photo":
+        if self.noise.total() and not (self.leaves_preset_open() or self.architecture().takes_profile()):
+            name = self.network.preset if isinstance(self.network, Network) else self.network.kind
             raise ValueError(
-                f"noise needs a network that can be told of it, and {self.network.preset} cannot. "
-                "Use network.preset=photo"
+                f"noise needs a network that can be told of it, and {name} cannot. Use network.preset=photo"
             )
         if self.augment.scale != (1, 1) and not (self.patches or self.init):
             raise ValueError("augment.scale applies to patches. Add patches=true, or leave it out")
         return self
+
+    def architecture(self) -> Architecture:
+        return self.network.architecture() if isinstance(self.network, Network) else self.network
+
+    def leaves_preset_open(self) -> bool:
+        """Whether the preset is to follow from the other keys."""
+        return isinstance(self.network, Network) and "preset" not in self.network.model_fields_set
 
     def rate(self, init: bool) -> float:
         """A short run has to move fast. The rule was fitted to runs of some hundred to some thousand steps."""

@@ -15,8 +15,9 @@ from pipeline.data.datasets.sources import ImageSource, find_images
 from pipeline.data.storage.lease import Lease
 from pipeline.data.storage.location import Location
 from pipeline.errors import Refused
+from pipeline.networks.architectures import CustomArchitecture
 from pipeline.networks.architectures.presets import PRESETS
-from pipeline.networks.prior import CARD, PriorConfig, read_card
+from pipeline.networks.prior import CARD, PriorConfig, read_card, try_network
 from pipeline.runtime.cluster.connect import Cluster
 from pipeline.runtime.console import count, duration, log
 from pipeline.runtime.places import home, persistent_path
@@ -266,10 +267,10 @@ def unreadable(config: TrainConfig, *parts: DatasetIndex) -> dict[str, Any]:
 
 
 def _brought(card: PriorConfig) -> dict[str, Any]:
-    """The keys that a prior settles when it is trained further. A network that is no preset has none."""
+    """The keys that a prior settles when it is trained further. A network that `train` cannot name is None."""
     presets = [Network(preset=name) for name, network in PRESETS.items() if network == card.network]
     return {
-        "network": presets[0] if presets else None,
+        "network": card.network if isinstance(card.network, CustomArchitecture) else next(iter(presets), None),
         "sde": card.sde,
         "prediction": card.prediction,
         "size": max(card.size),
@@ -281,9 +282,10 @@ def _brought(card: PriorConfig) -> dict[str, Any]:
 def conflicting_keys(config: TrainConfig, card: PriorConfig) -> list[str]:
     """The keys that were set to something other than this prior has, or can take."""
     given, brought = config.model_fields_set, _brought(card)
-    if brought.pop("network") is None and config.network == Network(preset=config.network.preset):
+    plain = isinstance(config.network, Network) and config.network == Network(preset=config.network.preset)
+    if brought.pop("network") is None and plain:
         given = given - {"network"}
-    conflicts = ["network"] if "network" in given and config.network.architecture() != card.network else []
+    conflicts = ["network"] if "network" in given and config.architecture() != card.network else []
     conflicts += [key for key, value in brought.items() if key in given and getattr(config, key) not in (value, None)]
     conflicts += ["noise"] if config.noise.total() and not card.network.takes_profile() else []
     return conflicts + (["augment.scale"] if config.augment.scale != (1, 1) and not card.patches else [])
@@ -306,7 +308,7 @@ def _resolved(config: TrainConfig, images: DatasetIndex, init: Pinned | None) ->
         # Trained on white noise alone, a prior would forget the rest.
         noise = config.noise if "noise" in config.model_fields_set else init.prior.card.noise
         config = config.model_copy(update=brought | {"network": brought["network"] or Network(), "noise": noise})
-    elif (config.patches or config.noise.total()) and "preset" not in config.network.model_fields_set:
+    elif (config.patches or config.noise.total()) and config.leaves_preset_open():
         network = config.network.model_copy(update={"preset": "photo" if config.noise.total() else "patch"})
         config = config.model_copy(update={"network": network})
     sides = images.shapes[:, 1:]
@@ -338,8 +340,8 @@ def _card(config: TrainConfig, dataset: TrainDataset, init: Pinned | None) -> Pr
                 "provenance": provenance | {"init": init.label},
             }
         )
-    return PriorConfig(
-        network=config.network.architecture(),
+    card = PriorConfig(
+        network=config.architecture(),
         sde=config.sde,
         prediction=config.prediction,
         channels=dataset.shape[0],
@@ -350,3 +352,6 @@ def _card(config: TrainConfig, dataset: TrainDataset, init: Pinned | None) -> Pr
         noise=config.noise,
         provenance=provenance,
     )
+    if isinstance(card.network, CustomArchitecture):
+        try_network(card)
+    return card

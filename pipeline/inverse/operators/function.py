@@ -1,0 +1,62 @@
+"""A Python function as an operator. It has no registered kind, so no job's settings and no stored row can name it."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from pipeline.errors import BadRow
+from pipeline.inverse.operators.base import Operator, Tensors
+
+_CONTRACT = "It must map a tensor of images [batch, channels, height, width] to a real tensor [batch, …]"
+
+
+class Function(Operator):
+    function: Callable[[Tensor], Tensor] = Field(exclude=True)
+    dtype: Any = Field(torch.float32, exclude=True)
+    """The type in which the function takes its images."""
+
+    def __call__(self, x: Tensor, tensors: Tensors) -> Tensor:
+        # Networks leave images channels-last, which `view` refuses. A copy also lets the function work in place.
+        return self.function(x.to(self.dtype, memory_format=torch.contiguous_format, copy=True)).to(x.dtype)
+
+    @classmethod
+    def tried(cls, function: Callable[[Tensor], Tensor], images: Tensor, other_type: torch.dtype) -> Self:
+        """The operator, once it has kept the contract on two images: in fp32, or failing that in `other_type`."""
+        faults = []
+        for dtype in dict.fromkeys((torch.float32, other_type)):
+            x = images.to(dtype, copy=True).requires_grad_()
+            try:
+                with torch.enable_grad():
+                    both = function(x.clone())
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:
+                faults.append(error)
+            else:
+                _check(function, x, both)
+                return cls(kind="function", function=function, dtype=dtype)
+        raise BadRow(
+            f"the operator fails on images of {list(images.shape)} ({type(faults[0]).__name__}: {faults[0]!s:.300}). "
+            f"{_CONTRACT}, by torch's operations. If the unknown has another shape, give x_shape."
+        ) from faults[0]
+
+
+def _check(function: Callable[[Tensor], Tensor], x: Tensor, both: object) -> None:
+    if not isinstance(both, Tensor):
+        raise BadRow(f"the operator returns a {type(both).__name__}. {_CONTRACT}.")
+    if both.is_complex():
+        raise BadRow("the operator returns complex values. Pass them, and y too, through torch.view_as_real.")
+    if both.shape[:1] != x.shape[:1]:
+        raise BadRow(f"the operator makes {list(both.shape)} of images of {list(x.shape)}. {_CONTRACT}.")
+    if not both.requires_grad or torch.autograd.grad(both, x, torch.ones_like(both), allow_unused=True)[0] is None:
+        raise BadRow("the operator has no gradient. Compute it with torch, without NumPy, no_grad or detach.")
+    first, alone = both.detach()[:1].float(), function(x.detach()[:1].clone()).float()
+    tolerance = max(1e-3, 8 * torch.finfo(x.dtype).eps)
+    if alone.shape != first.shape or (alone - first).norm() > tolerance * first.norm():
+        raise BadRow(
+            "the operator measures an image differently alone and in a batch. "
+            "It must keep the images of a batch apart, and add no noise of its own."
+        )

@@ -1,0 +1,114 @@
+"""From the arguments of `reconstruct` to one checked problem for each row, with what was left open estimated."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pipeline.errors import BadRow, Refused
+from pipeline.inverse.assembly import (
+    MAX_WHOLE_PIXELS,
+    check_tensors,
+    checked_problem,
+    implied_operator,
+    trial_images,
+    unknown_shape,
+    whole_operator,
+)
+from pipeline.inverse.estimators import Damage, Estimator, estimate_with
+from pipeline.inverse.estimators.noise import find_noise, median_noise
+from pipeline.inverse.noise import Gaussian, Noise
+from pipeline.inverse.operators import Identity, Operator
+from pipeline.inverse.operators.base import Shape
+from pipeline.inverse.operators.function import Function
+from pipeline.inverse.problem import Problem
+
+_MOST_CHANNELS = 4
+"""The estimator of grain knows no picture with more."""
+
+
+class Row(NamedTuple):
+    problem: Problem
+    confidences: dict[str, float]
+
+    def batch_key(self) -> tuple[object, ...]:
+        """Rows with equal keys can be solved together."""
+        problem = self.problem
+        shapes = {name: values.shape for name, values in problem.tensors.items()}
+        return problem.operator, problem.noise, problem.x_shape, problem.y.shape, shapes
+
+
+def function_operator(
+    function: Callable[[Tensor], Tensor], y: Tensor, x_shape: Shape | None, dtype: torch.dtype
+) -> Operator:
+    if x_shape is None and not 2 <= y.ndim <= 4:
+        raise BadRow(f"y has the shape {list(y.shape)}, which is no image's. Give x_shape=(channels, height, width).")
+    shape = unknown_shape(Identity(), tuple(y.shape[-3:]), x_shape, MAX_WHOLE_PIXELS)
+    return Function.tried(function, trial_images(y, shape, 2), dtype)
+
+
+def is_batch(y: Tensor, stated: Damage, x_shape: Shape | None) -> bool:
+    """With `x_shape`, by what the operator makes of one image. Without it, y is a batch if it has four axes."""
+    if x_shape is None:
+        return y.ndim >= 4
+    operator = _operator(stated)
+    check_tensors(operator, stated.tensors)
+    images = trial_images(y, unknown_shape(operator, (), x_shape, MAX_WHOLE_PIXELS))
+    made = operator(images, {name: values[None].to(y.device) for name, values in stated.tensors.items()})[0]
+    return y.ndim > made.ndim or (y.numel() != made.numel() and y[0].squeeze().shape == made.squeeze().shape)
+
+
+def build_row(y: Tensor, stated: Damage, x_shape: Shape | None, estimators: Sequence[Estimator]) -> Row:
+    if estimators and y.ndim not in (2, 3):
+        raise BadRow(f"estimators look at pictures, but y has the shape {list(y.shape)}. Leave them out.")
+    damage, confidences = estimate_with(estimators, _picture(y), stated) if estimators else (stated, {})
+    operator = _operator(damage)
+    try:
+        noise = damage.noise or Gaussian(sigma=0)
+        problem = checked_problem(y, operator, noise, damage.tensors, x_shape, MAX_WHOLE_PIXELS)
+    except BadRow as error:
+        if x_shape is None and str(error).startswith("y_shape"):
+            raise BadRow(f"{error} Give the unknown's shape as x_shape=(channels, height, width).") from None
+        raise
+    if damage.noise is None:
+        noise, confidences["noise"] = _estimated_noise(problem)
+        problem = replace(problem, noise=noise)
+    return Row(problem, confidences)
+
+
+def _operator(damage: Damage) -> Operator:
+    """As in an archive, a mask acts last unless the operator says where."""
+    operator = damage.operator or implied_operator(set(damage.tensors))
+    for name in operator.needs():
+        if name not in damage.tensors:
+            raise Refused(f'the operator {operator.kind} needs a {name}. Give it as tensors={{"{name}": …}}.')
+    members = getattr(operator, "operators", (operator,))
+    # A blur with a sigma lists the kernel among its columns, but would pass it over.
+    read = {*operator.needs(), *(name for each in members for name in each.columns if name != "kernel")}
+    for name in damage.tensors.keys() - read - {"mask"}:
+        raise Refused(f'tensors has "{name}", but this {operator.kind} operator would not use it. Leave it out.')
+    return whole_operator(replace(damage, operator=operator)) if "mask" in damage.tensors.keys() - read else operator
+
+
+def _estimated_noise(problem: Problem) -> tuple[Noise, float]:
+    """As in an archive. Where that estimator can measure nothing, as in a tiny picture, a coarser one is used."""
+    y = problem.y[0]
+    if y.ndim in (2, 3):
+        picture, observed = _picture(y), _picture(problem.observed[0]).all(dim=0)
+        if y.ndim == 3 and len(y) <= _MOST_CHANNELS:
+            found = find_noise(picture, Damage(problem.operator, {"mask": observed}, None, y.device))
+            if found and found.damage.noise and (found.confidence or found.damage.noise != Gaussian(sigma=0)):
+                return found.damage.noise, found.confidence
+        if noise := median_noise(picture, observed):
+            return noise, 0.0
+    raise BadRow(
+        f"the noise cannot be estimated from y of the shape {list(y.shape)}, since that needs a picture with "
+        "neighbouring pixels. Give its standard deviation, such as noise=0.02."
+    )
+
+
+def _picture(values: Tensor) -> Tensor:
+    """(C, H, W) on the CPU. What is not observed may have been anything."""
+    return values.reshape(-1, *values.shape[-2:]).cpu().nan_to_num(0, 0, 0)
