@@ -148,6 +148,17 @@ def test_the_prior_y_and_torch_are_left_as_they_were_whatever_mode_the_caller_is
     assert state() == before
 
 
+def test_a_caller_whose_default_type_is_double_gets_the_same_picture_and_keeps_that_default():
+    expected = reconstruct(Y[0], BLUR, 0.05, solver=QUICK).x
+    torch.set_default_dtype(torch.float64)
+    try:
+        x = reconstruct(Y[0], BLUR, 0.05, pipeline.load_prior("builtin:photo"), solver=QUICK).x
+        assert torch.get_default_dtype() == torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)
+    np.testing.assert_allclose(x, expected, atol=5e-3)
+
+
 @pytest.mark.parametrize("shape", [(1, 3, 16, 16), (2, 3, 16, 160)])
 def test_the_label_reaches_the_network_in_tiles_too(shape):
     prior, y = small_prior(classes=("cat", "dog")), torch.rand(shape, generator=torch.Generator().manual_seed(0))

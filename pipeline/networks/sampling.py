@@ -46,7 +46,7 @@ class Drawing:
         if self.likelihood is not None:
             denoiser = conditioned(denoiser, self.likelihood, label)
         denoiser = clipped(denoiser) if self.clip else denoiser
-        like = torch.empty(len(ids), prior.card.channels, *self.size, dtype=torch.float32, device=device)
+        like = torch.empty(len(ids), prior.card.channels, *self.size, device=device)
         noise = RowNoise(self.seed, ids, "sample")
         return to_unit_range(self.sampler.sample(denoiser, prior.card.sde, like, noise, on_progress))
 

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Literal, TypeVar
 
 import psutil
@@ -22,20 +22,21 @@ Done = TypeVar("Done")
 
 @contextmanager
 def worker_modes(device: torch.device) -> Iterator[None]:
-    """Whatever modes the caller is in: solvers can take gradients, and operators compute in full fp32."""
-    tf32 = device.type == "cuda" and torch.backends.cudnn.allow_tf32
-    try:
-        if tf32:
+    """Whatever modes the caller is in: solvers can take gradients, and operators compute in full fp32.
+
+    Torch keeps the default type and TF32 for the whole process, so those are changed only if need be, and put back.
+    """
+    with ExitStack() as modes:
+        if (default := torch.get_default_dtype()) != torch.float32:
+            modes.callback(torch.set_default_dtype, default)
+            torch.set_default_dtype(torch.float32)
+        if device.type == "cuda" and torch.backends.cudnn.allow_tf32:
+            modes.callback(setattr, torch.backends.cudnn, "allow_tf32", True)
             torch.backends.cudnn.allow_tf32 = False
+        if torch.is_autocast_enabled(device.type):
+            modes.enter_context(torch.autocast(device.type, enabled=False))
         with torch.inference_mode(False), torch.no_grad():
-            if not torch.is_autocast_enabled(device.type):
-                yield
-                return
-            with torch.autocast(device.type, enabled=False):
-                yield
-    finally:
-        if tf32:
-            torch.backends.cudnn.allow_tf32 = True
+            yield
 
 
 def optimised_copy(prior: Prior, device: torch.device, precision: Precision) -> Prior:
