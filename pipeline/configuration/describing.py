@@ -94,7 +94,7 @@ def _kind_lines(key: str, field: FieldInfo, models: list[type[Settings]], defaul
     yield f"  {key}  ({_shown(kind)})"
     note = f"Its other keys alone imply {implied}." if implied not in (None, kind) else None
     yield from _wrapped(field.description, note, "One of:")
-    for model in models:
+    for model in filter(kind_of, models):
         summary = inspect.cleandoc(model.__doc__ or "").partition("\n\n")[0]
         yield from _wrapped(f"{kind_of(model)}: {summary}" if summary else kind_of(model), indent=8, hanging=2)
 
@@ -118,7 +118,10 @@ def _key_lines(
 
 
 def _kinds_by_text(texts: dict[type[Settings], str]) -> dict[str, str]:
-    return {text: ", ".join(str(kind_of(model)) for model in texts if texts[model] == text) for text in texts.values()}
+    return {
+        text: ", ".join((kind_of(model) or "no kind") for model in texts if texts[model] == text)
+        for text in texts.values()
+    }
 
 
 def _meaning(field: FieldInfo) -> str:

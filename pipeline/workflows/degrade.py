@@ -15,7 +15,7 @@ from pipeline.inference.engine.batching import Batching, Reader
 from pipeline.inference.engine.pool import run_pool
 from pipeline.inference.engine.worker import Record
 from pipeline.inference.tasks.degrade import DegradeTask
-from pipeline.inference.tasks.problems import implied_operator
+from pipeline.inverse.assembly import implied_operator
 from pipeline.inverse.noise import AnyNoise, Gaussian
 from pipeline.inverse.operators import AnyOperator, Chain, Operator
 from pipeline.runtime.cluster.resources import Device

@@ -8,6 +8,7 @@ from pipeline.errors import Refused
 from pipeline.networks.prior import CARD, WEIGHTS
 from pipeline.runtime.console import quiet
 from pipeline.runtime.places import persistent_path
+from pipeline.runtime.plugins import import_plugins
 from pipeline.runtime.tracking import registry
 from pipeline.workflows.common.config import MODEL, Config, PathOrUri, Summary
 
@@ -15,6 +16,7 @@ from pipeline.workflows.common.config import MODEL, Config, PathOrUri, Summary
 class ExportConfig(Config):
     model: PathOrUri = Field(description=MODEL)
     output: PathOrUri = Field(description=f"The folder for {CARD} and {WEIGHTS}.")
+    plugins: tuple[str, ...] = Field((), description="Modules to import, such as that of your own network.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +32,7 @@ class ExportSummary(Summary):
 def export(config: ExportConfig) -> ExportSummary:
     """Write any prior to a folder, which then works as `model` without MLflow."""
     with quiet(config.verbose):
+        import_plugins(config.plugins)
         folder = persistent_path(config.output, "output")
         model = registry.pin(config.model)
         files = model.prior.files()

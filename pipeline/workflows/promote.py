@@ -6,6 +6,7 @@ from pydantic import Field
 
 from pipeline.errors import Refused
 from pipeline.runtime.console import quiet
+from pipeline.runtime.plugins import import_plugins
 from pipeline.runtime.tracking import registry, versions
 from pipeline.runtime.tracking.runs import Run, Tracking
 from pipeline.workflows.common.config import Config, PathOrUri, Summary
@@ -13,6 +14,7 @@ from pipeline.workflows.common.config import Config, PathOrUri, Summary
 
 class PromoteConfig(Config):
     model: PathOrUri = Field(description="models:/name/3, models:/name@previous, or a checkpoint: runs:/RUN/step-N.")
+    plugins: tuple[str, ...] = Field((), description="Modules to import, such as that of your own network.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +40,7 @@ def promote(config: PromoteConfig) -> PromoteSummary:
             "models:/NAME@previous or runs:/RUN/step-N."
         )
     with quiet(config.verbose):
+        import_plugins(config.plugins)
         # Loading it shows that it is whole.
         scheme, owner, last = registry.pin(config.model).uri.split("/")
         with Tracking().reaching() as client:

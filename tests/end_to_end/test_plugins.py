@@ -24,7 +24,7 @@ from pipeline.inverse.solvers import Auto, Solver
 from pipeline.networks.architectures import CustomArchitecture
 from pipeline.networks.prior import Prior, PriorConfig, try_network
 from pipeline.workflows.train.session import conflicting_keys
-from tests.support import ROOT, code_blocks, crop, png, results
+from tests.support import ROOT, code_blocks, crop, png, results, small_prior
 
 pytestmark = pytest.mark.usefixtures("inline")
 
@@ -96,6 +96,31 @@ def test_the_manuals_estimator_finds_dead_pixels_in_an_array_and_in_a_files_pict
     restored = restorer("a", np.rint(255 * names["y"]).astype(np.uint8), None, context)
     assert list(restored.details["confidence"]) == ["dead_pixels", "noise"]
     assert np.abs(restored.pixels / 255 - names["x"]).max() < 0.3 * names["x"][:, 3::7, 2::9].max()
+
+
+def test_restore_takes_estimators_and_a_label_and_records_them():
+    follow("An estimator")
+    small_prior(classes=("cat", "dog")).save("pets")
+    Path("photos/0.png").write_bytes(png(crop(3, 24, 24) * (np.arange(24) != 5)))
+    job = ["restore", "input=photos", "model=pets", "plugins=[dead_pixels]", "solver.steps=1", "output=out"]
+    assert main([*job, "label=cow"]) == 2
+    assert main([*job, "label=dog", "estimators=[dead_pixels]"]) == 0
+    details = json.loads(results("out")["0.png"]["details"])
+    assert (details["label"], details["operator"]["kind"]) == ("dog", "mask")
+    assert main([*job, "label=dog"]) == main([*job, "label=cat", "estimators=[dead_pixels]"]) == 2
+    assert main([*job, "label=dog", "estimators=[{kind: dead_pixels}]"]) == 0
+    assert main(["degrade", "input=photos", "output=rows"]) == 0
+    assert main(["restore", "input=rows", "output=from-rows", "model=pets", "label=dog"]) == 0
+    assert json.loads(results("from-rows")["0.png"]["details"])["label"] == "dog"
+
+
+def test_export_takes_a_plugins_network():
+    follow("A network", commands=False)
+    card = card_of(importlib.import_module("plain_network").Plain(width=4))
+    Prior(card, card.build()).save("stored")
+    del CustomArchitecture.kinds["plain"], sys.modules["plain_network"]
+    assert main(["export", "model=stored", "output=copy", "plugins=[plain_network]"]) == 0
+    assert pipeline.load_prior("copy").digest() == pipeline.load_prior("stored").digest()
 
 
 @pytest.mark.slow

@@ -136,7 +136,11 @@ def test_a_copy_that_is_cut_short_empty_or_gone_is_redone_and_an_edited_one_is_n
     expected = snapshot(output / "images")
     short.write_bytes(short.read_bytes()[:-40]), empty.write_bytes(b""), gone.unlink()
     assert restore(scans, output, format=kind).skipped == 2
-    assert snapshot(output / "images") == expected
+    found, redone = snapshot(output / "images"), {file.relative_to(output / "images") for file in (short, empty, gone)}
+    # Each copy that is written has an identity of its own, so only its pixels come again.
+    for name in redone:
+        np.testing.assert_array_equal(decode(found.pop(name)), decode(expected.pop(name)))
+    assert found == expected
 
 
 def test_a_whole_tiff_is_not_decoded_and_one_that_a_person_saved_in_another_form_is_left(tmp_path, monkeypatch):
@@ -242,8 +246,9 @@ def test_a_correction_that_was_killed_and_then_undone_leaves_the_first_picture(t
     first = decode((output / "images/a.png.png").read_bytes())
     sheet.write_text("path,strength\na.png,3")
     with monkeypatch.context() as patch:
-        patch.setattr("pipeline.data.results.store.RowStore.add", lambda *_: None)
-        restore(scans, output, noise={"sigma": 0.04}, overrides=sheet)
+        patch.setattr("pipeline.inference.tasks.restore_files.stamp_of", lambda scan: sys.exit("killed"))
+        with pytest.raises(SystemExit):
+            restore(scans, output, noise={"sigma": 0.04}, overrides=sheet)
     assert (decode((output / "images/a.png.png").read_bytes()) != first).any()
     sheet.write_text("path,strength\na.png,")
     restore(scans, output, noise={"sigma": 0.04}, overrides=sheet)

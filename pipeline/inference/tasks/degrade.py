@@ -13,7 +13,7 @@ from pipeline.diffusion.randomness import row_generator
 from pipeline.errors import BadRow
 from pipeline.inference.engine.batching import EncodedImage
 from pipeline.inference.engine.worker import Record, WorkerContext
-from pipeline.inference.tasks.problems import check_unknown
+from pipeline.inverse.assembly import check_unknown
 from pipeline.inverse.noise import Noise
 from pipeline.inverse.operators import Operator
 from pipeline.inverse.problem import Problem

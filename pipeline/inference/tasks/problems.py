@@ -7,13 +7,11 @@ from pydantic import ValidationError
 
 from pipeline.data.datasets.measurements import Measurement
 from pipeline.errors import BadRow
-from pipeline.inverse.assembly import check_unknown, checked_problem, collate, implied_operator
+from pipeline.inverse.assembly import checked_problem, implied_operator
 from pipeline.inverse.noise import AnyNoise, Noise
 from pipeline.inverse.operators import AnyOperator, Operator
 from pipeline.inverse.problem import Problem
 from pipeline.settings import Settings, explain
-
-__all__ = ["build_problem", "check_unknown", "collate", "implied_operator", "tensor_columns"]
 
 
 class _RowSettings(Settings):

@@ -20,7 +20,7 @@ from pipeline.evaluation.report.render import Group
 from pipeline.inference.engine.batching import EncodedImage
 from pipeline.inference.engine.worker import Record, WorkerContext
 from pipeline.inference.tasks.nearest import thumbnail
-from pipeline.inference.tasks.problems import collate
+from pipeline.inverse.assembly import collate
 from pipeline.inverse.noise import Gaussian
 from pipeline.inverse.operators import Blur, Downsample, RandomMask
 from pipeline.inverse.problem import Problem

@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
 from pipeline.configuration import to_arguments
 from pipeline.data.images.writer import Compression
+from pipeline.inverse.estimators import AnyEstimator
 from pipeline.inverse.noise import AnyNoise
 from pipeline.inverse.operators import AnyOperator
 from pipeline.inverse.solvers import AnySolver, Auto
@@ -58,6 +59,12 @@ class RestoreConfig(BatchConfig):
     repair: Annotated[tuple[Literal["noise"], ...], BeforeValidator(_repairs)] = Field(
         ("noise",),
         description="The damage to look for in an archive, or all, or none. Damage that is stated is undone too.",
+    )
+    estimators: tuple[AnyEstimator, ...] = Field(
+        (), description="Plugins' estimators, which look for further damage in an archive, in this order."
+    )
+    label: str | None = Field(
+        None, coerce_numbers_to_str=True, description="The class of all images, for a conditional prior."
     )
     overrides: PathOrUri | None = Field(
         None, description="A CSV file with a column path, and one for each setting that some files are to have."
@@ -111,7 +118,9 @@ class RestoreConfig(BatchConfig):
         """The settings that affect results. Unused ones are left out, so that older outputs still match."""
         always, if_set = (
             {"solver", "operator", "noise", "samples", "format", "seed"},
-            {"strength", "repair", "names", "compression"},
+            {"strength", "repair", "names", "compression", "label"},
         )
         settings = self.model_dump(mode="json", include=always) | ({"masks": True} if self.masks else {})
+        # Without its defaults, an estimator would lose its kind.
+        settings |= self.model_dump(mode="json", include={"estimators"}) if self.estimators else {}
         return settings | self.model_dump(mode="json", include=if_set, exclude_defaults=True)

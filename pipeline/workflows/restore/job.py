@@ -40,6 +40,8 @@ def restore(config: RestoreConfig) -> BatchSummary:
         output = Output(config.output, "restore")
         source = _source(config, output)
         plan, model, store = config.plan(cluster, most=source.count), output.pin(config.model), source.store
+        if config.label is not None:
+            model.prior.class_index(config.label)  # Refuses a class that the prior lacks.
         output.check(
             config.result_settings() | source.settings,
             store.has_results,

@@ -120,7 +120,15 @@ class MeasurementInput:
 def rows_task(config: RestoreConfig, model: str) -> RestoreRowsTask:
     rows = ResultRows(model, "tensor" if config.format == "tensor" else "png")
     return RestoreRowsTask(
-        config.solver, config.operator, config.noise, config.seed, rows, config.samples, config.strength, config.tile
+        config.solver,
+        config.operator,
+        config.noise,
+        config.seed,
+        rows,
+        config.samples,
+        config.strength,
+        config.tile,
+        config.label,
     )
 
 
@@ -130,7 +138,7 @@ def check_settings(config: RestoreConfig, measurements: MeasurementSet) -> None:
     for key, column in (("masks", "mask"), ("kernel", "kernel")):
         if getattr(config, key):
             raise Refused(f"{key} is for an archive, but {root} holds measurements. Give them a column {column}.")
-    for key in ("repair", "overrides", "names", "compression"):
+    for key in ("repair", "overrides", "names", "compression", "estimators"):
         if getattr(config, key) != RestoreConfig.model_fields[key].default:
             raise Refused(f"{key} is for an archive, but {root} holds measurements. Leave it out.")
     if config.format not in ("png", "tensor"):

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from pipeline.errors import BadRow, Refused
-from pipeline.inference.tasks.problems import implied_operator
 from pipeline.inference.tasks.restore_image import ImageRestorer
+from pipeline.inverse.assembly import implied_operator
 from pipeline.inverse.noise import Gaussian
 from pipeline.workflows.common.operator_files import read_given
 from pipeline.workflows.restore.config import RestoreConfig
@@ -31,4 +31,15 @@ def restorer_of(config: RestoreConfig, given: Mapping[str, np.ndarray] | None = 
         raise Refused(f"kernel {config.kernel}: {error}") from error
     stated = operator if config.operator or given else None
     noise = config.noise or (None if "noise" in config.repair else Gaussian(sigma=0))
-    return ImageRestorer(config.solver, stated, noise, given, config.strength, config.samples, config.tile, config.seed)
+    return ImageRestorer(
+        config.solver,
+        stated,
+        noise,
+        given,
+        config.strength,
+        config.samples,
+        config.tile,
+        config.seed,
+        config.estimators,
+        config.label,
+    )
