@@ -8,6 +8,7 @@ from itertools import pairwise
 import pytest
 from pyarrow.fs import FileSelector
 
+import pipeline
 from pipeline.data.datasets.sources import find_images, read_chunk, read_chunks
 from pipeline.data.storage import location as storage
 from pipeline.data.storage.lease import leased
@@ -101,3 +102,25 @@ def test_a_lease_writes_no_name_twice_in_a_second(monkeypatch):
             lease.confirm()
     pulses = [at for file, at in writes if file.name.endswith(".pulse")]
     assert min(later - earlier for earlier, later in pairwise(pulses)) > 1
+
+
+def test_a_listing_folder_by_folder_has_every_object_once():
+    names = sorted(["top", "few/a/deep/file", *(f"many/{each}/inner/{each}.png" for each in range(20)), "many/beside"])
+    list(prefetched(s3("tree"), lambda name: s3(f"tree/{name}").write(name.encode()), names))
+    assert [(name, size) for name, (size, _) in list_input(s3("tree")).files()] == [(name, len(name)) for name in names]
+
+
+def test_an_archive_is_trusted_verified_and_mended_in_a_bucket(inline):
+    for index in range(3):
+        s3(f"masters/box 1/{index}.png").write(png(crop(index)))
+    places = {"input": "s3://scorepipe/masters", "output": "s3://scorepipe/delivery"}
+    nightly = pipeline.RestoreConfig(**places, names="same", recheck=False)
+    assert [pipeline.restore(nightly).skipped for _ in range(2)] == [0, 3]
+    copy = s3("delivery/images/box 1/1.png")
+    copy.write(changed := copy.read()[:-20] + b"x" + copy.read()[-19:])
+    assert pipeline.verify(pipeline.VerifyConfig(**places)).problems == {"changed copy": 1}
+    assert pipeline.restore(nightly).skipped == 2
+    assert pipeline.verify(pipeline.VerifyConfig(**places)).exit_code == 0
+    aside = list_input(s3("delivery/replaced"))
+    assert [(aside.root / name).read() for name in aside.names] == [changed]
+    assert f"{copy.sha256()}  images/box 1/1.png\n".encode() in s3("delivery/SHA256SUMS").read()

@@ -216,9 +216,7 @@ def test_a_copy_is_never_overwritten_if_it_was_edited_or_its_original_has_change
     (output / "images/c.png.jpg").write_bytes(b"a person's own export")
     old = {name: (output / "images" / name).read_bytes() for name in ("a.png.tif", "b.png.tif", "c.png.jpg")}
     sheet.write_text("path,strength\n*,2")
-    assert "earlier copies of 3 files" in str(
-        restore(scans, output, format="tiff", compression="none", overrides=sheet)
-    )
+    assert "earlier copy of 3 files" in str(restore(scans, output, format="tiff", compression="none", overrides=sheet))
     assert set_aside(output) == old
 
 

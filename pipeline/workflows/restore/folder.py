@@ -195,8 +195,8 @@ class ArchiveInput:
             self._notes.append(f"  {which} no longer in the input. No copy is removed for that.")
         if self._set_aside:
             self._notes.append(
-                f"  The earlier copies of {count(self._set_aside, 'file')} are now in {self._folder / REPLACED}, "
-                "since they or their originals had changed."
+                f"  The earlier copy of {count(self._set_aside, 'file')} is now in {self._folder / REPLACED}, "
+                "since it or its original had changed."
             )
         facts = Circumstances(self._archive.root, self.damaged, self._overrides.kernels, absent, ids)
         write_inventory(self._config, self._output, self.store, facts)
