@@ -1,7 +1,7 @@
 """What a nightly `restore` costs: python -m benchmarks.nightly [--released FOLDER] [--files 1000000]
 
 With --released, which holds the first release: a rerun with nothing to do on 2 GB of scans, by each.
-With --files: the driver's memory at a tenth of that many files and at all, when one is new.
+With --files: the driver's memory at a fifth of that many files and at all, in a first run and in a rerun.
 The exit code is 1 if a target is missed.
 """
 
@@ -84,20 +84,39 @@ def finished_archive(folder, files):
     shutil.copy(scans / "first.tif", scans / "new.tif")
 
 
+def first_run_bytes(folder):
+    """The driver's peak by the time that Ray's workers have stored their first rows. Then the job is stopped."""
+    command = [sys.executable, ROOT / "jobs" / "restore.py", "input=scans", "output=first", "engine=ray", "workers=1"]
+    process = subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    while not any((folder / "first" / "results").glob("part-*")):
+        if process.poll() is not None:
+            raise SystemExit(f"{command} ended with {process.returncode}")
+        time.sleep(0.5)
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    process.terminate(), process.wait()
+    return 1024 * int(status.split("VmHWM:")[1].split()[0])
+
+
 def driver_memory(files, folder):
-    peaks = {}
-    for count in (files // 10, files):
+    peaks, met = {"a first run": [], "a rerun with one new file": []}, []
+    for count in (files // 5, files):
         # In another process, since a child's peak starts from its parent's size.
         maker = f"from benchmarks.nightly import *; finished_archive(Path({str(folder / str(count))!r}), {count})"
         subprocess.run([sys.executable, "-c", maker], cwd=ROOT, check=True)
-        seconds, peaks[count] = restore(ROOT, folder / str(count), "recheck=false", "engine=inline")
+        seconds, peak = restore(ROOT, folder / str(count), "recheck=false", "engine=inline")
         counts = json.loads((folder / str(count) / "out" / "summary.json").read_text())["counts"]
         assert (counts["ok"], counts["skipped"]) == (count + 2, count + 1)
-        print(f"{count:,} files: {peaks[count] / 1e6:,.0f} MB, {seconds:.0f} s", flush=True)
-    slope = (peaks[files] - peaks[files // 10]) / (files - files // 10)
-    expected = peaks[files] + slope * (FILES - files)
-    print(f"{slope:.0f} bytes a file, so {expected / 1e9:.2f} GB for {FILES:,} (target: {MOST_BYTES / 1e9:.0f})")
-    return expected <= MOST_BYTES
+        print(f"The rerun on {count:,} files took {seconds:.0f} s.", flush=True)
+        for found, own in zip(peaks.values(), (first_run_bytes(folder / str(count)), peak), strict=True):
+            found.append(own)
+    for name, (few, many) in peaks.items():
+        slope = (many - few) / (files - files // 5)
+        met.append((expected := many + slope * (FILES - files)) <= MOST_BYTES)
+        print(
+            f"{name}: {few / 1e6:,.0f} and {many / 1e6:,.0f} MB. That is {slope:.0f} bytes a file, "
+            f"and {expected / 1e9:.2f} GB for {FILES:,} (target: {MOST_BYTES / 1e9:.0f})"
+        )
+    return all(met)
 
 
 def main():

@@ -178,7 +178,6 @@ class ArchiveInput:
 
     def finish(self) -> None:
         """Every file that was to be looked at has been."""
-        stored = self.store.stored
         if self._pending:
             stored, self._pending = self.store.peek(), Packed()
             sound = (
@@ -187,6 +186,7 @@ class ArchiveInput:
                 if (scan.id not in self.damaged if number < self.count else self._stamps.unchanged(scan, stored))
             )
             self._stamps.replace(sound, stored)
+        stored = self.store.stored
         absent = stored.finished - sum(stored.succeeded(scan.id) for scan in self._archive.scans)
         ids = self._ids() if absent else None
         if ids:
