@@ -26,7 +26,8 @@ from PIL import Image
 from pipeline.data.datasets.image_folder import find_archive
 from pipeline.data.results.stamps import Stamps
 from pipeline.data.results.store import RowStore
-from pipeline.data.storage.location import Location, list_input
+from pipeline.data.storage.listing import list_input
+from pipeline.data.storage.location import Location
 from tests.support import ROOT, photograph, with_noise
 
 SCAN_BYTES, MOST_TIME = 2 * 10**9, 0.1

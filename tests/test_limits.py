@@ -382,7 +382,8 @@ def attempt(action, target, *arguments):
     from pipeline.data.datasets.measurements import find_measurements, read_measurements
     from pipeline.data.datasets.sources import class_names, find_images, read_chunk
     from pipeline.data.images.codec import decode, read_array
-    from pipeline.data.storage.location import Location, list_input
+    from pipeline.data.storage.listing import list_input
+    from pipeline.data.storage.location import Location
     from pipeline.inference.tasks.problems import build_problem, tensor_columns
 
     source = Location.parse(str(target), "input")

@@ -5,7 +5,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from pipeline.data.datasets.sources import find_images, image_rows, paths_are_ids, read_chunk
-from pipeline.data.storage.location import Location, list_input
+from pipeline.data.storage.listing import list_input
+from pipeline.data.storage.location import Location
 from pipeline.errors import Refused
 from pipeline.workflows.restore.parquet import holds_measurements
 from tests.support import write_rows

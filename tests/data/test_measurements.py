@@ -8,7 +8,8 @@ import pytest
 from pipeline.data.datasets.measurements import find_measurements, look_up, read_measurements
 from pipeline.data.results.schemas import result_schema, to_table
 from pipeline.data.storage import parquet
-from pipeline.data.storage.location import Location, list_input
+from pipeline.data.storage.listing import list_input
+from pipeline.data.storage.location import Location
 from pipeline.errors import Refused, Stopped
 from tests.support import write_rows
 

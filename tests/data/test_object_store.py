@@ -10,9 +10,10 @@ from pyarrow.fs import FileSelector
 
 import pipeline
 from pipeline.data.datasets.sources import find_images, read_chunk, read_chunks
-from pipeline.data.storage import location as storage
+from pipeline.data.storage import listing as storage
 from pipeline.data.storage.lease import leased
-from pipeline.data.storage.location import CONCURRENT_REQUESTS, Location, list_input
+from pipeline.data.storage.listing import list_input
+from pipeline.data.storage.location import CONCURRENT_REQUESTS, Location
 from pipeline.data.storage.prefetch import prefetched
 from pipeline.errors import Refused
 from tests.servers import servers

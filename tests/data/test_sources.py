@@ -6,7 +6,8 @@ import pytest
 
 from pipeline.data.datasets.sources import class_names, find_images, paths_are_ids, read_chunk
 from pipeline.data.images.codec import decode
-from pipeline.data.storage.location import Location, list_input
+from pipeline.data.storage.listing import list_input
+from pipeline.data.storage.location import Location
 from pipeline.errors import BadRow, Refused
 from tests.support import crop, png, write_rows
 

@@ -13,7 +13,8 @@ from pipeline.cli import main
 from pipeline.data.datasets.measurements import find_measurements, look_up, read_measurements
 from pipeline.data.datasets.sources import find_images, read_chunk
 from pipeline.data.datasets.tables import MAX_IMAGES_OPENED
-from pipeline.data.storage.location import Location, list_input
+from pipeline.data.storage.listing import list_input
+from pipeline.data.storage.location import Location
 from pipeline.errors import Refused
 from pipeline.workflows.restore.parquet import holds_measurements
 from tests.support import NOISE, crop, noisy_row, png, results, snapshot, write_rows

@@ -3,7 +3,7 @@
 import pytest
 
 from pipeline.data.datasets.tables import find_tables
-from pipeline.data.storage.location import list_input
+from pipeline.data.storage.listing import list_input
 from pipeline.errors import Refused
 from tests.data.test_object_store import _s3, s3  # noqa: F401
 from tests.data.test_tables import add, header, log, measured, remove

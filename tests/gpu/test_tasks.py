@@ -11,7 +11,8 @@ from PIL import Image
 from pipeline import load_prior
 from pipeline.data.datasets.image_folder import ImageFile
 from pipeline.data.datasets.measurements import find_measurements, read_measurements
-from pipeline.data.storage.location import Location, list_input
+from pipeline.data.storage.listing import list_input
+from pipeline.data.storage.location import Location
 from pipeline.diffusion.samplers import DDIM
 from pipeline.evaluation.features import DINOV2, Features
 from pipeline.inference.engine.batching import Draw, EncodedImage

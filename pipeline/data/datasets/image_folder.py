@@ -14,7 +14,8 @@ from pipeline.data.images.codec import has_image_extension
 from pipeline.data.results.manifest import MANIFEST
 from pipeline.data.results.names import without_extension
 from pipeline.data.storage.compact import NumberByName, Packed
-from pipeline.data.storage.location import Listing, Location, Stamp, printable
+from pipeline.data.storage.listing import Listing, Stamp
+from pipeline.data.storage.location import Location, printable
 from pipeline.errors import Refused
 
 SHOWN_KINDS = 12

@@ -6,7 +6,8 @@ from unicodedata import normalize
 
 from pipeline.data.datasets.sources import images_among
 from pipeline.data.results.names import without_extension
-from pipeline.data.storage.location import Listing, printable
+from pipeline.data.storage.listing import Listing
+from pipeline.data.storage.location import printable
 from pipeline.errors import Refused
 
 

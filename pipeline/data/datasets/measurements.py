@@ -17,7 +17,8 @@ from pipeline.data.datasets.sources import Chunk, climbs_out, image_bytes
 from pipeline.data.datasets.tables import Partition, Tables, find_tables
 from pipeline.data.images.codec import decode
 from pipeline.data.results.schemas import RESULT_COLUMNS, check_version
-from pipeline.data.storage.location import Listing, Location
+from pipeline.data.storage.listing import Listing
+from pipeline.data.storage.location import Location
 from pipeline.data.storage.parquet import (
     check_row_sizes,
     group_bytes,

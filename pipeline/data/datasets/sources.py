@@ -16,7 +16,8 @@ from pipeline.data.datasets.tables import Partition, Tables, find_tables
 from pipeline.data.datasets.webdataset import UNPACK, index_tar, is_compressed_tar, is_tar, read_samples
 from pipeline.data.images.codec import Unreadable, has_image_extension, has_image_signature, read_image
 from pipeline.data.results.manifest import IMAGES, MANIFEST, RESULTS
-from pipeline.data.storage.location import Listing, Location, list_input
+from pipeline.data.storage.listing import Listing, list_input
+from pipeline.data.storage.location import Location
 from pipeline.data.storage.parquet import (
     check_row_sizes,
     is_parquet,

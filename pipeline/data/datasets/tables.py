@@ -12,7 +12,8 @@ import pyarrow as pa
 
 from pipeline.data.datasets import delta
 from pipeline.data.images.codec import has_image_extension, has_image_signature
-from pipeline.data.storage.location import Listing, Location, files_below, printable
+from pipeline.data.storage.listing import Listing, files_below
+from pipeline.data.storage.location import Location, printable
 from pipeline.data.storage.parquet import is_parquet
 from pipeline.data.storage.prefetch import prefetched
 from pipeline.errors import Refused

@@ -12,7 +12,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from pipeline.data.images.codec import MAX_FILE_BYTES, Unreadable, has_image_extension, too_large
-from pipeline.data.storage.location import MARKERS, Location
+from pipeline.data.storage.listing import MARKERS
+from pipeline.data.storage.location import Location
 from pipeline.errors import Refused
 
 RUN_SAMPLES, RUN_BYTES = 256, 2**20

@@ -11,7 +11,8 @@ from pipeline.data.results.manifest import IMAGES
 from pipeline.data.results.names import Naming
 from pipeline.data.results.store import RowStore
 from pipeline.data.storage.compact import NumberByName, hashed
-from pipeline.data.storage.location import Location, files_below, is_scratch
+from pipeline.data.storage.listing import files_below
+from pipeline.data.storage.location import Location, is_scratch
 from pipeline.data.storage.prefetch import prefetched
 from pipeline.errors import BadRow
 

@@ -13,7 +13,8 @@ import pyarrow.compute as pc
 
 from pipeline.data.results.schemas import check_version, to_table
 from pipeline.data.storage.compact import find_key, hashed
-from pipeline.data.storage.location import Location, files_below
+from pipeline.data.storage.listing import files_below
+from pipeline.data.storage.location import Location
 from pipeline.data.storage.parquet import is_parquet, open_parquet, to_parquet
 from pipeline.data.storage.prefetch import prefetched
 from pipeline.errors import Refused

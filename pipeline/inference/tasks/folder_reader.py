@@ -9,7 +9,8 @@ from typing import NamedTuple
 from pipeline.data.datasets.image_folder import ImageFile
 from pipeline.data.datasets.sources import read_chunk
 from pipeline.data.images.codec import Unreadable, read_image
-from pipeline.data.storage.location import Location, files_below
+from pipeline.data.storage.listing import files_below
+from pipeline.data.storage.location import Location
 from pipeline.inference.engine.batching import Batching, ReaderContext
 
 

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model_validator
 
-from pipeline.data.storage.location import Location, list_input
+from pipeline.data.storage.listing import list_input
+from pipeline.data.storage.location import Location
 from pipeline.runtime.cluster.resources import Device, Engine, Plan, Precision, plan_resources
 from pipeline.runtime.console import count, log, quiet, without_secrets
 from pipeline.runtime.plugins import import_plugins

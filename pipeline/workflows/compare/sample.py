@@ -10,7 +10,8 @@ import numpy as np
 
 from pipeline.data.datasets.image_folder import ImageFile, without_outputs
 from pipeline.data.datasets.measurements import Measurement, MeasurementSet, find_measurements, read_measurements
-from pipeline.data.storage.location import Location, list_input
+from pipeline.data.storage.listing import list_input
+from pipeline.data.storage.location import Location
 from pipeline.inference.tasks.folder_reader import FolderReader
 from pipeline.inference.tasks.problems import tensor_columns
 from pipeline.inference.tasks.restore_image import ImageRestorer

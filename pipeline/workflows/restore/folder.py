@@ -20,7 +20,8 @@ from pipeline.data.results.stamps import Stamps
 from pipeline.data.results.store import RowStore, Stored
 from pipeline.data.results.suspects import read_suspects, write_suspects
 from pipeline.data.storage.compact import NumberByName, Packed
-from pipeline.data.storage.location import Listing, list_input, printable
+from pipeline.data.storage.listing import Listing, list_input
+from pipeline.data.storage.location import printable
 from pipeline.errors import Refused
 from pipeline.evaluation.findings import ResultStats
 from pipeline.evaluation.report.before_after import archive_sections

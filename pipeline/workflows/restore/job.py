@@ -4,7 +4,7 @@ import time
 
 from pipeline.data.datasets.image_folder import without_outputs
 from pipeline.data.images.codec import has_image_extension
-from pipeline.data.storage.location import list_input
+from pipeline.data.storage.listing import list_input
 from pipeline.evaluation.findings import read_findings
 from pipeline.inference.engine.batching import Batching
 from pipeline.inference.engine.pool import run_pool

@@ -17,7 +17,8 @@ from pipeline.data.results.manifest import RESULTS
 from pipeline.data.results.schemas import result_schema
 from pipeline.data.results.stamps import Stamps
 from pipeline.data.results.store import RowStore, Stored
-from pipeline.data.storage.location import Listing, Location
+from pipeline.data.storage.listing import Listing
+from pipeline.data.storage.location import Location
 from pipeline.data.storage.parquet import match_columns, read_schema
 from pipeline.errors import Refused
 from pipeline.evaluation.findings import ResultStats

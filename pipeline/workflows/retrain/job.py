@@ -13,7 +13,8 @@ from pydantic import Field, field_validator
 from pipeline.data.datasets.sources import ImageSource
 from pipeline.data.images.codec import LOCKED
 from pipeline.data.storage.lease import Lease, leased
-from pipeline.data.storage.location import Location, list_input
+from pipeline.data.storage.listing import list_input
+from pipeline.data.storage.location import Location
 from pipeline.errors import Refused
 from pipeline.evaluation.comparison import Comparison
 from pipeline.runtime.console import count, log

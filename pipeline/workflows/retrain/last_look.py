@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from pipeline.data.results.manifest import read_json, write_json
-from pipeline.data.storage.location import Listing, Location
+from pipeline.data.storage.listing import Listing
+from pipeline.data.storage.location import Location
 
 _FILE = "last-look.json"
 

@@ -20,7 +20,8 @@ from pipeline.data.results.schemas import result_schema
 from pipeline.data.results.store import RowStore
 from pipeline.data.results.suspects import read_suspects, write_suspects
 from pipeline.data.storage.compact import Packed, sorted_on_disk
-from pipeline.data.storage.location import Location, list_input
+from pipeline.data.storage.listing import list_input
+from pipeline.data.storage.location import Location
 from pipeline.errors import Refused
 from pipeline.inference.engine.pool import run_pool
 from pipeline.inference.engine.worker import Record

@@ -11,7 +11,8 @@ from pipeline.data.results.copies import done_rows, original_sha256
 from pipeline.data.results.manifest import IMAGES
 from pipeline.data.results.store import RowStore
 from pipeline.data.storage.compact import sorted_on_disk
-from pipeline.data.storage.location import Location, files_below, is_hidden
+from pipeline.data.storage.listing import files_below, is_hidden
+from pipeline.data.storage.location import Location
 from pipeline.errors import Refused
 from pipeline.inference.tasks.checksums import Check
 
