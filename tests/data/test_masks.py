@@ -62,3 +62,13 @@ def test_marks_on_a_dark_picture_are_refused_since_its_stars_are_white_too():
 def test_dark_marks_on_an_empty_layer_are_refused():
     with pytest.raises(BadRow, match="only white marks damage"):
         damage(DAY, 0, SCRATCH)
+
+
+def test_a_night_frame_with_its_damage_erased_serves_another_frame():
+    grain = np.random.default_rng(2).integers(7, size=DAY.shape)
+    np.testing.assert_array_equal(damage(DAY, np.where(STARS, 255, grain), ~SCRATCH), SCRATCH)
+
+
+def test_white_marks_on_dark_grey_are_damage_beside_a_transparent_margin():
+    inside = np.broadcast_to(np.arange(128) > 9, SCRATCH.shape)
+    np.testing.assert_array_equal(damage(DAY, np.where(SCRATCH[..., None], 255, 30), inside), SCRATCH)

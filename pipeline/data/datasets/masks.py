@@ -120,14 +120,21 @@ def _is_erased(mask: np.ndarray, opaque: np.ndarray, picture: np.ndarray) -> boo
     """Whether the transparent part is the damage, rather than the empty ground of a layer of marks."""
     if not opaque.any():
         return False
-    white, black = np.mean(mask[opaque] > 1 - _SAME), np.mean(mask[opaque] < _SAME)
-    if white > _FLAT:
+    if np.mean(mask[opaque] > 1 - _SAME) > _FLAT:
         # White marks on an empty layer, unless they would cover nearly everything.
         return _is_nearly_all(opaque)
     if opaque.mean() <= 0.5:
         return bool(opaque.mean() > 1 - _MOST_WHITE) and _shows(mask, picture, opaque)
-    # White on black is a drawing, even with a transparent margin, unless it is what the picture shows.
+    # A drawing may have a transparent margin. It is the picture only if it is what the picture shows.
     marks = opaque & (mask >= 0.5)
-    if white + black > 1 - _MOST_GREY and marks.any():
+    if marks.any() and _is_drawing(mask[opaque]):
         return _shows(mask, picture, opaque) and _shows(mask, picture, marks)
     return True
+
+
+def _is_drawing(values: np.ndarray) -> bool:
+    """Whether they are white on one dark level. The dark of a photograph has grain."""
+    dark = values[values < 0.2]
+    ground = np.median(dark) if dark.size else 0
+    two_tones = np.mean((values > 1 - _SAME) | (np.abs(values - ground) < _SAME)) > 1 - _MOST_GREY
+    return bool(two_tones and 2 * np.sum(dark == ground) >= dark.size)

@@ -1,8 +1,10 @@
 """IPTC's Information Interchange Model (IIM), and the XMP properties that IPTC's Photo Metadata Standard maps it to."""
 
+import codecs
 import re
 import struct
 from collections import defaultdict
+from contextlib import suppress
 
 from pipeline.data.images.left_out import LeftOut
 from pipeline.data.images.metadata import text_of
@@ -41,7 +43,9 @@ _TIME_OF_DATE = {55: 60, 62: 63}
 _CHARACTER_SET, _VERSIONS = (1, 90), [(1, 0), (1, 20), (1, 22), (2, 0)]
 # ISO 2022 designates the upper half of each part of ISO 8859 by a letter.
 _ISO_8859 = dict(zip(b"BCDLGFHMVYbf", (2, 3, 4, 5, 6, 7, 8, 9, 10, 13, 15, 16), strict=True))
-_IPTC_RESOURCE, _PATH_RESOURCES = 0x0404, range(2000, 2998)
+_IPTC_RESOURCE, _PATH_RESOURCES, _THUMBNAIL_RESOURCES = 0x0404, range(2000, 2998), (0x0409, 0x040C)
+_CUT_BYTES = 60
+"""Writers cut a keyword at 64 bytes, so one this long may be the start of another."""
 
 
 def from_photoshop(resources: bytes) -> tuple[bytes, set[LeftOut]]:
@@ -55,12 +59,14 @@ def from_photoshop(resources: bytes) -> tuple[bytes, set[LeftOut]]:
             found = resources[start : start + length]
         if kind in _PATH_RESOURCES:
             left_out.add(LeftOut.PHOTOSHOP)
+        if kind in _THUMBNAIL_RESOURCES:
+            left_out.add(LeftOut.PREVIEW)
         place = start + length + length % 2
     return found, left_out
 
 
 def add_iptc(packet: Packet, content: bytes) -> set[LeftOut]:
-    """Give the packet the fields that it does not state itself."""
+    """Give the packet the fields that it does not state itself, and the keywords that it lacks."""
     datasets, whole = _datasets(content)
     left_out = set() if whole else {LeftOut.BROKEN_IPTC}
     declared = b"".join(datasets.pop(_CHARACTER_SET, []))
@@ -76,12 +82,22 @@ def add_iptc(packet: Packet, content: bytes) -> set[LeftOut]:
         if number == 12:
             # A subject reference is provider:number:names, and XMP keeps the number.
             values = [value.split(":")[1] if ":" in value else value for value in values]
-        if values and not packet.states(name):
+        if values and name == "dc:subject" and packet.states(name):
+            _add_keywords(packet, values)
+        elif values and not packet.states(name):
             if kind:
                 packet.set_array(name, kind, ["\n".join(values)] if kind == "Alt" else values)
             else:
                 packet.properties[name] = "; ".join(values)
     return left_out | ({LeftOut.IPTC} if any(texts.values()) else set())
+
+
+def _add_keywords(packet: Packet, keywords: list[str]) -> None:
+    items = packet.items("dc:subject")
+    known = [(item.text or "").strip() for item in items] or [packet.text("dc:subject")]
+    starts = {each.encode()[:_CUT_BYTES] for each in known}
+    if others := [each for each in dict.fromkeys(keywords) if each.encode()[:_CUT_BYTES] not in starts]:
+        packet.set_array("dc:subject", "Bag", [*(items or known), *others])
 
 
 def _datasets(content: bytes) -> tuple[dict[tuple[int, int], list[bytes]], bool]:
@@ -106,6 +122,10 @@ def _decoded(value: bytes, declared: bytes) -> str:
         return value.decode("iso2022_jp", "replace")
     if (upper_half := re.search(rb"\x1b[-./](.)", declared)) and (part := _ISO_8859.get(upper_half[1][0])):
         return value.decode(f"iso8859_{part}", "replace")
+    # Writers cut a value at its limit in bytes, even within a letter.
+    with suppress(UnicodeDecodeError):
+        if not (text := codecs.utf_8_decode(value, "strict", False)[0]).isascii():
+            return text
     return text_of(value)
 
 

@@ -15,6 +15,8 @@ from pipeline.data.images.xmp import Packet
 
 QUALITY = 95
 MAX_SIDE, MAX_SEGMENT = 65_500, 65_000
+MAX_EXIF = 65_533 - len(EXIF_PREFIX)
+"""Many cameras fill the whole segment."""
 END = b"\xff\xd9"
 _XMP, _EXTENSION = b"http://ns.adobe.com/xap/1.0/\0", b"http://ns.adobe.com/xmp/extension/\0"
 _MARKER = re.compile(rb"\xff[^\0\xd0-\xd7\xff]")

@@ -11,10 +11,11 @@ from pipeline.data.images.jp2 import jp2_metadata
 from pipeline.data.images.jpeg import xmp_packets
 from pipeline.data.images.left_out import LeftOut
 from pipeline.data.images.metadata import EXIF_PREFIX, Metadata, stated_dpi
-from pipeline.data.images.png_chunks import with_png_chunks
+from pipeline.data.images.png_chunks import exif_in_text, with_png_chunks
 from pipeline.data.images.profiles import colour_space
 
 _BMP_HEADER = 14
+_READ_SEGMENTS = (b"JFIF", b"Exif", b"http://ns.adobe.com/", b"ICC_PROFILE", b"MPF\0", b"Adobe", PHOTOSHOP_PREFIX)
 _GIF_PROFILE, _GIF_XMP = b"!\xff\x0bICCRGBG1012", b"!\xff\x0bXMP DataXMP"
 
 
@@ -22,7 +23,7 @@ def metadata_of(image: Any, content: bytes) -> Metadata:
     info = image.info
     if image.format == "JPEG2000":
         return jp2_metadata(content, info.get("comment", b""))
-    exif = info.get("exif") or (image.getexif().tobytes() if "Raw profile type exif" in info else b"")
+    exif = info.get("exif") or exif_in_text(info)
     exif, comment = exif.removeprefix(EXIF_PREFIX), info.get("comment") if image.format != "PNG" else None
     # Pillow makes one up for a JPEG that has none.
     own = info.get("dpi") if image.format not in ("JPEG", "MPO") or info.get("jfif_unit") else None
@@ -51,8 +52,12 @@ def _with_jpeg_segments(metadata: Metadata, image: Any) -> Metadata:
     segments = [data for _, data in image.applist]
     resources = (each.removeprefix(PHOTOSHOP_PREFIX) for each in segments if each.startswith(PHOTOSHOP_PREFIX))
     iptc, left_out = from_photoshop(b"".join(resources))
-    if any(marker == "APP11" and b"c2pa" in data[:64] for marker, data in image.applist):
-        left_out.add(LeftOut.CREDENTIALS)
+    signed = any(marker == "APP11" and b"c2pa" in data[:64] for marker, data in image.applist)
+    for marker, data in image.applist:
+        if marker == "APP11" and signed:
+            left_out.add(LeftOut.CREDENTIALS)
+        elif marker != "COM" and any(data) and not data.startswith(_READ_SEGMENTS):
+            left_out.add(LeftOut.PREVIEW if data.startswith(b"JFXX") else LeftOut.PRIVATE)
     if any(each.startswith(b"ICC_PROFILE\0") for each in segments) and not metadata.icc:
         left_out.add(LeftOut.PROFILE)
     # Of several comments, Pillow keeps only the last.

@@ -8,7 +8,7 @@ from functools import cache, partial
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile
+from PIL import ExifTags, Image, ImageFile, PngImagePlugin
 
 from pipeline.data.images import jpeg
 from pipeline.data.images.colour import from_cmyk, grey_if_neutral, in_own_depth, overshoot, scaled
@@ -18,7 +18,9 @@ from pipeline.data.images.left_out import LeftOut
 from pipeline.data.images.metadata import Metadata
 from pipeline.data.images.page import ALPHA, MAX_PIXELS, CheckSize, Page, check_pages
 from pipeline.data.images.pillow_metadata import metadata_of
+from pipeline.data.images.png_chunks import exif_in_text
 from pipeline.data.images.profiles import srgb_profile
+from pipeline.data.images.xmp import MAX_BYTES
 from pipeline.errors import BadRow
 
 # Only these see a file. Some of Pillow's others, such as EPS, start a program.
@@ -28,6 +30,8 @@ _INTERLACE = 28
 
 # Pillow refuses an image of more than twice this, whatever its caller's own limit is.
 Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS // 2)
+# It also refuses a PNG whose compressed XMP or profile passes 1 MB, as Photoshop's and a scanner's may.
+PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, MAX_BYTES)
 
 
 def read_frames(content: bytes, whole: bool, check_size: CheckSize) -> Generator[Page]:
@@ -100,7 +104,8 @@ def _orientation(image: Image.Image, content: bytes, deep: bool) -> Any:
     try:
         # To find EXIF data behind a PNG's pixels, Pillow would decode them, which is done already if they are deep.
         needless = deep and image.format == "PNG" and not _may_have_chunks_after_pixels(content)
-        return (Image.Image.getexif(image) if needless else image.getexif()).get(ExifTags.Base.Orientation)
+        stated = (Image.Image.getexif(image) if needless else image.getexif()).get(ExifTags.Base.Orientation)
+        return stated or (None if "exif" in image.info else orientation_of(exif_in_text(image.info)))
     except Exception:  # Broken EXIF data is common, and the pixels are sound.
         return None
 

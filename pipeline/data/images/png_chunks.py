@@ -2,13 +2,14 @@
 
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from pipeline.data.images.iptc import PHOTOSHOP_PREFIX, from_photoshop
 from pipeline.data.images.left_out import LeftOut
-from pipeline.data.images.metadata import Metadata, text_of
+from pipeline.data.images.metadata import EXIF_PREFIX, Metadata, text_of
 from pipeline.data.images.profiles import PRIMARIES, colour_space
 from pipeline.data.images.xmp import MAX_BYTES, Packet
 
@@ -20,7 +21,8 @@ _HINTS = (b"bKGD", b"sBIT", b"hIST", b"sPLT", b"tIME", b"iDOT")
 _XMP = b"XML:com.adobe.xmp"
 # ImageMagick and ExifTool store other formats' metadata as hexadecimal text.
 _RAW_XMP, _RAW_IPTC = b"Raw profile type xmp", (b"Raw profile type iptc", b"Raw profile type 8bim")
-_REWRITTEN = (_XMP, _RAW_XMP, b"Raw profile type exif", b"Raw profile type APP1")
+_RAW_EXIF = (b"Raw profile type exif", b"Raw profile type APP1")
+_REWRITTEN = (_XMP, _RAW_XMP, *_RAW_EXIF)
 _PROPERTIES = {
     b"Title": ("dc:title", "Alt"),
     b"Author": ("dc:creator", "Seq"),
@@ -63,6 +65,12 @@ def _raw_profile(text: bytes) -> bytes:
     with suppress(ValueError, IndexError):
         return bytes.fromhex(b"".join(text.lstrip().split(b"\n", 2)[2].split()).decode())
     return text or b"?"
+
+
+def exif_in_text(info: Mapping[Any, Any]) -> bytes:
+    """Among the texts that Pillow has found. Empty where there is none."""
+    text = next((info[keyword] for keyword in map(bytes.decode, _RAW_EXIF) if keyword in info), "")
+    return _raw_profile(text.encode()).removeprefix(EXIF_PREFIX) if text else b""
 
 
 def with_png_chunks(metadata: Metadata, content: bytes) -> Metadata:

@@ -10,9 +10,12 @@ from pipeline.data.images.left_out import LeftOut
 from pipeline.data.images.metadata import Metadata
 from pipeline.data.images.tiff_pages import Picture
 
-DESCRIPTIVE_TAGS = (269, 270, 271, 272, 285, 297, 305, 306, 315, 316, 318, 319, 18246, 33432, *range(40091, 40096))
-"""Document, description, make, model, page name and number, software, date, artist, host, white point, primaries,
-rating, copyright, and Windows' title to subject: the same in EXIF."""
+DESCRIPTIVE_TAGS = (
+    *(11, 269, 270, 271, 272, 285, 297, 305, 306, 315, 316, 318, 319),
+    *(18246, 18249, 33432, *range(40091, 40096)),
+)
+"""Processing software, document, description, make, model, page name and number, software, date, artist, host, white
+point, primaries, two ratings, copyright, and Windows' title to subject: the same in EXIF."""
 XMP_TAG, _IPTC, _PHOTOSHOP, _PROFILE = 700, 33723, 34377, 34675
 _FIRST_PRIVATE = 32768
 _KNOWN = {*DESCRIPTIVE_TAGS, *POINTERS, _IPTC, _PHOTOSHOP, _PROFILE, ExifTags.Base.ImageHistory}
@@ -38,6 +41,8 @@ def tiff_metadata(picture: Picture, content: bytes) -> Metadata:
         left_out |= set() if described.is_shaped else {LeftOut.LAYOUT}
     private = {tag.code for each in (page, cover) for tag in each.tags if tag.code >= _FIRST_PRIVATE} - _KNOWN
     left_out |= {_NAMED.get(code, LeftOut.RAW if cover.is_dng else LeftOut.PRIVATE) for code in private}
+    if ExifTags.Base.TransferFunction in page.tags and not page.iccprofile:
+        left_out.add(LeftOut.PROFILE)
     iptc, lost = from_photoshop(_bytes(picture, _PHOTOSHOP, content))
     xmp = _bytes(picture, XMP_TAG, content)
     return Metadata(

@@ -40,7 +40,7 @@ def first_picture(file: Any) -> Picture:
     if not file.pages:
         raise ValueError("it has no first page")
     first = file.pages.first
-    if first.is_reduced or first.is_mask or first.is_dng or any(map(_is_raw, [first, *_subifds(first)])):
+    if _is_thumbnail(first) or first.is_mask or first.is_dng or any(map(_is_raw, [first, *_subifds(first)])):
         return pictures(file)[0]
     return Picture(first, first)
 
@@ -55,13 +55,18 @@ def pictures(file: Any) -> list[Picture]:
     others: list[tuple[int, Any]] = []
     for page, parent in directories:
         # The SubIFDs of a picture are the levels of its pyramid, even where they do not say so.
-        if page.is_reduced or page.is_mask or (parent is not page and not parent.is_reduced):
+        if page is parent:
+            cover = _is_thumbnail(page)
+        if page.is_reduced or page.is_mask or (cover if page is parent else not cover):
             others.append((max(0, len(found) - 1), page))
         else:
             found.append(Picture(page, parent if found else directories[0][0]))
     if not found:
         largest = max((page for _, page in others), key=lambda page: (not page.is_mask, _size(page)))
-        found, others = [Picture(largest, directories[0][0])], [each for each in others if each[1] is not largest]
+        equals = [page for _, page in others if (page.is_mask, _size(page)) == (largest.is_mask, _size(largest))]
+        found = [Picture(page, directories[0][0] if page is largest else page) for page in equals]
+        taken = set(map(id, equals))
+        others = [each for each in others if id(each[1]) not in taken]
     for index, page in others:
         _attach(found[index], page)
     if file.pages.first.is_dng and found[0].page.photometric != LINEAR_RAW:
@@ -69,6 +74,12 @@ def pictures(file: Any) -> list[Picture]:
     if any(each.page.imagedepth > 1 for each in found) or (file.imagej_metadata or {}).get("images", 0) > len(found):
         raise BadRow("a TIFF that holds a volume in one page is not supported. Save each slice as a page")
     return found
+
+
+def _is_thumbnail(page: Any) -> bool:
+    """It says so, or has a SubIFD that is wider and higher."""
+    larger = (each.imagelength > page.imagelength and each.imagewidth > page.imagewidth for each in _subifds(page))
+    return page.is_reduced or any(larger)
 
 
 def _attach(picture: Picture, page: Any) -> None:

@@ -22,8 +22,16 @@ _OPTIONS: dict[Compression, dict[str, Any]] = {
     "none": {},
 }
 _MOST_BYTES, _STRIP_BYTES = 2**32 - 2**26, 2**18
-_TAGS, _HEADER, _MASK = ExifTags.Base, 8, 4
+_TAGS, _HEADER, _MASK, _PADDING = ExifTags.Base, 8, 4, 0xEA1C
 _COPIED_TAGS = [tag for tag in DESCRIPTIVE_TAGS if tag not in (_TAGS.ImageDescription, _TAGS.Software)]
+_FIRST_OTHER = _TAGS.Rating
+"""The tags before it describe the picture, and are copied, or else tell how its pixels were stored."""
+
+
+def has_other_tags(exif: bytes) -> bool:
+    """Whether its main directory has tags that `tiff_file` does not copy. Windows adds padding."""
+    others = main_fields(exif).keys() - {*DESCRIPTIVE_TAGS, *POINTERS, _PADDING}
+    return max(others, default=0) >= _FIRST_OTHER
 
 
 def tiff_file(pages: Iterable[tuple[Page, bytes, str]], order: Any, compression: Compression) -> bytes:

@@ -21,7 +21,7 @@ from pipeline.data.images.page import ALPHA, Page
 from pipeline.data.images.png import png_file
 from pipeline.data.images.png_chunks import add_png_texts, png_chunks
 from pipeline.data.images.profiles import cicp_profile, is_matrix_profile
-from pipeline.data.images.tiff_writer import Compression, tiff_file
+from pipeline.data.images.tiff_writer import Compression, has_other_tags, tiff_file
 from pipeline.data.images.transforms import white_of
 from pipeline.data.images.xmp import Packet
 
@@ -105,8 +105,8 @@ def _holds(kind: FileFormat, page: Page, record: str, has_sidecar: bool) -> bool
         return kind == "tiff"
     if kind == "jpeg":
         opaque = page.extra is None or (all(page.kinds) and bool((page.extra == white_of(page.extra)).all()))
-        longest = max(len(metadata.exif or b""), len(metadata.comment) + len(record))
-        return opaque and max(sides) <= jpeg.MAX_SIDE and longest <= jpeg.MAX_SEGMENT
+        fits = len(metadata.exif or b"") <= jpeg.MAX_EXIF and len(metadata.comment) + len(record) <= jpeg.MAX_SEGMENT
+        return opaque and max(sides) <= jpeg.MAX_SIDE and fits
     if page.bits > 16 or page.kinds not in ((), (ALPHA,)):
         return kind == "tiff"
     # WebP and JPEG XL have no place for a resolution but their EXIF.
@@ -136,6 +136,8 @@ def _described(
     if exif and kind == "tiff" and byte_order(exif) != order:
         exif = None
         left_out.add(LeftOut.EXIF)
+    if kind == "tiff" and has_other_tags(exif or b""):
+        left_out.add(LeftOut.PRIVATE)
     if kind != "png":
         left_out |= add_png_texts(packet, metadata)
     if kind == "jpeg" and page.bits > 8:

@@ -8,8 +8,6 @@ from itertools import count
 from typing import Self
 from xml.parsers import expat
 
-from pipeline.data.images.metadata import text_of
-
 MAX_BYTES, MAX_ELEMENTS, MAX_DEPTH = 2**25, 500_000, 64
 NAMESPACES = {
     "xml": "http://www.w3.org/XML/1998/namespace",
@@ -42,6 +40,7 @@ NAMESPACES = {
 """The names in a `Packet` have these prefixes, whichever the file used."""
 _NOT_XML = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 _CONTROL_REFERENCE = re.compile(r"&#(?:x0*(?:[0-8bcef]|1[0-9a-f])|0*(?:[0-8]|1[124-9]|2\d|3[01]));", re.IGNORECASE)
+_STRAY_BYTES = {0xDC00 + byte: bytes([byte]).decode("cp1252", "replace") for byte in range(128, 256)}
 _SYNTAX = ("xml:lang", "rdf:parseType")
 _LISTS = ("xmpMM:History", "scorepipe:Restored")
 _START, _END = '<?xpacket begin="\ufeff" id="W5M0MpCehiHzreSzNTczkc9d"?>', '<?xpacket end="w"?>'
@@ -151,7 +150,8 @@ def _decoded(content: bytes) -> str:
             text = content.decode(encoding, "replace")
             break
     else:
-        text = text_of(content.rstrip(b"\0\xff"))
+        # Some programs put a field in Windows-1252 into a packet whose other fields are sound.
+        text = content.rstrip(b"\0\xff").decode(errors="surrogateescape").translate(_STRAY_BYTES)
     return _NOT_XML.sub(" ", _CONTROL_REFERENCE.sub(" ", text[max(0, text.find("<")) :]))
 
 
