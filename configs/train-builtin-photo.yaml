@@ -1,7 +1,10 @@
-# How builtin:photo was trained:
+# How builtin:photo was trained, in two stages:
 #   python scripts/photo_tiles.py PHOTOS photo-tiles
 #   scorepipe train configs/train-builtin-photo.yaml
-#   python scripts/ship_prior.py models:/photo@champion pipeline/networks/photo
+#   python scripts/ship_prior.py models:/photo/1 stage-1
+#   scorepipe train configs/train-builtin-photo.yaml init=stage-1 steps=5200 batch_size=24 learning_rate=0.0015 seed=1 \
+#     noise.real=0.45 noise.holes=0.08 noise.blur=0.12
+#   python scripts/ship_prior.py models:/photo/2 pipeline/networks/photo
 input: photo-tiles
 name: photo
 patches: true
