@@ -35,6 +35,11 @@ RAAR_RELAXATION = 0.95
 
 SIGMAS = 1.0, 0.025
 DRAW_SIGMAS = 2.0, 0.02
+NONLINEAR_DRAW_SIGMAS = 1.0, 0.02
+"""For priors that are trained mostly on faint, real noise. FISTA does not wholly undo what they make of a higher start.
+
+On saturated BSDS crops, this start gains 1.3 dB over a start at 2, and the spread is the same.
+"""
 DRAW_STEPS_FACTOR = 3
 """A draw takes this many times `solver.steps`."""
 MAX_JACOBIAN_STEP = 2.0

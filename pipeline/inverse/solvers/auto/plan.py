@@ -232,7 +232,9 @@ class Planner:
 
     def _draw(self, row: RowFacts) -> Stages:
         steps, nonlinear = constants.DRAW_STEPS_FACTOR * self.steps, row.linearity == "nonlinear"
-        draw = PosteriorDraw(steps, *constants.DRAW_SIGMAS, nonlinear, constants.MAX_JACOBIAN_STEP)
+        lower = nonlinear and self.prior.noise.real and not row.fourier_modulus
+        sigmas = constants.NONLINEAR_DRAW_SIGMAS if lower else constants.DRAW_SIGMAS
+        draw = PosteriorDraw(steps, *sigmas, nonlinear, constants.MAX_JACOBIAN_STEP)
         return *self._start(row, draws=True), draw
 
 
