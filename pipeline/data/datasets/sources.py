@@ -17,7 +17,7 @@ from pipeline.data.datasets.webdataset import UNPACK, index_tar, is_compressed_t
 from pipeline.data.images.codec import Unreadable, has_image_extension, has_image_signature, read_image
 from pipeline.data.results.manifest import IMAGES, MANIFEST, RESULTS
 from pipeline.data.storage.listing import Listing, list_input
-from pipeline.data.storage.location import Location
+from pipeline.data.storage.location import MAX_NAME_BYTES, Location
 from pipeline.data.storage.parquet import (
     check_row_sizes,
     is_parquet,
@@ -30,7 +30,7 @@ from pipeline.data.storage.prefetch import prefetched
 from pipeline.errors import Refused
 from pipeline.settings import parse_json
 
-MAX_PATH_BYTES, MAX_NAME_BYTES = 1024, 255
+MAX_PATH_BYTES = 1024
 MAX_PREFETCHED_BYTES = 2 * 2**20
 GROUPS_AT_ONCE = 8
 _SPLIT = re.compile(r"(?:^|/)(train|test|val|valid|validation)(?:-\d|/|\.parquet|\.tar)", re.IGNORECASE)

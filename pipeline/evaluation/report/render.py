@@ -97,12 +97,17 @@ def render(report: Report) -> str:
         name for group in report.groups for name, value in group.values.items() if value is not None
     )
     script = _SLIDE if any(section.sliders and section.items for section in report.sections) else ""
-    script_hash = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    script_hash = csp_hash(script)
     page = template.render(
         report=report, columns=columns, half_row_side=_HALF_ROW_SIDE, script=script, script_hash=script_hash
     )
     # A file name that is not UTF-8 arrives with surrogates, and the page could not be saved.
     return page.encode(errors="backslashreplace").decode()
+
+
+def csp_hash(text: str) -> str:
+    """The SHA-256 by which a Content-Security-Policy allows this inline script or style."""
+    return base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
 
 
 def _number(value: float | None) -> str:

@@ -1,12 +1,12 @@
 """The page of `compare`: each sampled picture under every trial, at full size."""
 
-import base64
-import hashlib
 from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from typing import NamedTuple
 
 import jinja2
+
+from pipeline.evaluation.report.render import csp_hash
 
 _LEAST_SIDE = 256
 """A smaller picture is enlarged by a whole factor, to about this."""
@@ -42,7 +42,7 @@ def render_comparisons(
     source, script = (
         files(__package__).joinpath(f"side_by_side.{each}").read_text("utf-8") for each in ("html.jinja", "js")
     )
-    script_hash = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    script_hash = csp_hash(script)
     page = environment.from_string(source).render(
         facts=facts, table=table, commands=commands, rows=rows, script=script, script_hash=script_hash
     )

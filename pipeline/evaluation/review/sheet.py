@@ -1,6 +1,5 @@
 """Writing the review page, and the index of files that it loads."""
 
-import base64
 import hashlib
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,6 +12,7 @@ import jinja2
 
 from pipeline.data.results.manifest import IMAGES
 from pipeline.data.storage.location import Location, printable
+from pipeline.evaluation.report.render import csp_hash
 from pipeline.evaluation.review.previews import PICTURES, preview_key
 
 PAGE, INDEX = "review.html", "review/index"
@@ -124,6 +124,6 @@ def _page(title: str, sheet: Mapping[str, Any]) -> str:
     script = "\n".join(['"use strict";', *(source(f"{name}.js") for name in _SCRIPTS)])
     style = "\n".join(source(f"{name}.css") for name in _STYLES)
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    environment.filters["digest"] = lambda text: base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
+    environment.filters["digest"] = csp_hash
     template = environment.from_string(source("review.html.jinja"))
     return template.render(title=title, sheet=sheet, script=script, style=style)
