@@ -55,6 +55,10 @@ class Archive:
     masks: Location | None = None
     notes: tuple[str, ...] = ()
 
+    def places(self) -> dict[str, Location]:
+        """What every worker must see, by the key that names it."""
+        return {"input": self.root} | ({"masks": self.masks} if self.masks else {})
+
 
 def without_outputs(listing: Listing) -> Listing:
     """Without the folders below it that `restore` or `compare` wrote, whichever job that was."""

@@ -10,12 +10,12 @@ from urllib.parse import quote
 
 import jinja2
 
-from pipeline.data.results.manifest import IMAGES
+from pipeline.data.results.manifest import IMAGES, REVIEW
 from pipeline.data.storage.location import Location, printable
 from pipeline.evaluation.report.render import csp_hash
 from pipeline.evaluation.review.previews import PICTURES, preview_key
 
-PAGE, INDEX = "review.html", "review/index"
+INDEX = "review/index"
 CHUNK_FILES, PART_CHUNKS = 10_000, 50
 """The index has so many files in each script, and the page holds so many scripts at a time."""
 _STYLES = ("controls", "grid", "viewer")
@@ -69,7 +69,7 @@ def write_sheet(output: Location, entries: Iterable[Entry], originals: str | Non
         "folders": {"index": INDEX, "pictures": PICTURES, "copies": IMAGES, "originals": originals and _url(originals)},
         "command": printable(command),
     }
-    (output / PAGE).write(_page(printable(output.name), sheet).encode())
+    (output / REVIEW).write(_page(printable(output.name), sheet).encode())
     for name in present - {each["name"] for each in chunks}:
         (index / name).discard()
 

@@ -51,8 +51,7 @@ def draw_sample(config: CompareConfig, trials: Sequence[Trial], output: Output) 
         )
     archive, restorers = open_archive(config, listing, output), [restorer_of(trial.config) for trial in trials]
     scans = [archive.scans[place] for place in places(len(archive.scans), config.limit, config.seed)]
-    seen = {"input": archive.root} | ({"masks": archive.masks} if archive.masks else {})
-    return Sample(scans, len(archive.scans), restorers, FolderReader(archive.root, archive.masks), seen)
+    return Sample(scans, len(archive.scans), restorers, FolderReader(archive.root, archive.masks), archive.places())
 
 
 def _measurements(found: MeasurementSet, wanted: Sequence[int]) -> list[Measurement]:

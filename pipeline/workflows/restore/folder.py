@@ -81,7 +81,7 @@ class ArchiveInput:
         self.settings = digests(self._overrides.restorers[""].given)
         self.damaged: dict[str, str] = {}
         """Why each original that was restored before has failed now."""
-        self.seen_by_workers = {"input": archive.root} | ({"masks": archive.masks} if archive.masks else {})
+        self.seen_by_workers = archive.places()
         self._pixels, self._set_aside, self._notes = 0, 0, list[str]()
 
     def check(self) -> None:
