@@ -1,8 +1,9 @@
 """The contract of an estimator."""
 
 from abc import abstractmethod
-from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 import torch
 from pydantic import BeforeValidator, SerializeAsAny
@@ -13,6 +14,20 @@ from pipeline.inverse.operators.base import Operator, Tensors
 from pipeline.settings import Extensible
 
 _CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What an estimator saw in one picture, for the record and for the person who reviews it."""
+
+    words: str
+    """In an archivist's words, to follow "Found": "212 specks and hairs, on 0.3% of the picture"."""
+    measures: Mapping[str, Any] = field(default_factory=dict)
+    """The numbers behind the words, as JSON can hold them."""
+    left: str | None = None
+    """Why the damage is left as it is, to follow "because". None if it is repaired."""
+    risk: str | None = None
+    """Why its repair may lose detail, to follow "because"."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +43,13 @@ class Damage:
     """Where estimators compute."""
     white: int | None = None
     """The sample that stands for 1, for `to_floats`, where the picture uses fewer bits than it is stored in."""
+    infrared: Tensor | None = None
+    """(H, W) in its own depth and on the CPU: a film scanner's infrared channel, in which dust is dark."""
+    findings: Mapping[str, Finding] = field(default_factory=dict)
+    """By kind of damage."""
+
+    def noting(self, kind: str, finding: Finding) -> Self:
+        return replace(self, findings={**self.findings, kind: finding})
 
 
 class Estimate(NamedTuple):
