@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.data.results.store import RowStore
+from pipeline.evaluation.account import Tally
 from pipeline.evaluation.metrics import mean_and_interval
 from pipeline.evaluation.report.render import Group
 from pipeline.inverse.diagnostics import OTHER_SIZE, POOR_FIT
@@ -57,6 +58,8 @@ class ResultStats:
     """Rows that do not fit their measurement."""
     most_flagged: list[Row] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    account: list[str] | None = None
+    """For an archive: what was repaired, in sentences, which stand in place of the metrics on the terminal."""
     tables: dict[str, list[Row]] = field(default_factory=dict)
     """For summary.json alone."""
 
@@ -92,7 +95,7 @@ def _keep_least(rows: list[Row], row: Row, most: int, key: Callable[[Row], Any])
 def read_findings(store: RowStore, shown: int, damaged: Mapping[str, str] | None = None) -> ResultStats:
     """Sum up the stored rows. Those in `damaged` count as failed for its causes, although their results are kept."""
     findings, flags, sizes = ResultStats(), Counter[str](), Counter[str]()
-    left_out, examples = Counter[str](), dict[str, str]()
+    left_out, examples, tally = Counter[str](), dict[str, str](), Tally()
     values: dict[str, dict[str, array[float]]] = defaultdict(lambda: defaultdict(lambda: array("d")))
     first: dict[str, list[Row]] = defaultdict(list)
     for row in store.rows(["id", "status", "error", "residual", "psnr", "ssim", "details"]):
@@ -108,6 +111,8 @@ def read_findings(store: RowStore, shown: int, damaged: Mapping[str, str] | None
         for lost in details.get("left_out", ()):
             left_out[lost] += 1
             examples[lost] = min(examples.get(lost, row["id"]), row["id"])
+        if "pages" in details or "found" in details:
+            tally.add(str(row["id"]), details)
         flags.update(details.get("flags", ()))
         for name in _ROW_METRICS:
             if row[name] is not None:
@@ -129,6 +134,7 @@ def read_findings(store: RowStore, shown: int, damaged: Mapping[str, str] | None
     turns = chain.from_iterable(zip_longest(*(first[group] for group in sorted(first))))
     findings.first = [row for row in turns if row][:shown]
     findings.failures.sort()
+    findings.account = tally.sentences() if tally.files == findings.ok > 0 else None
     findings.flagged = flags[POOR_FIT]
     if findings.flagged:
         findings.notes.append(

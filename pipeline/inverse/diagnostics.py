@@ -10,6 +10,7 @@ from pipeline.inverse.problem import Problem, row_sum
 from pipeline.networks.prior import PriorConfig
 
 OTHER_SIZE, POOR_FIT = "other_size_than_prior", "poor_fit"
+DAMAGE_LEFT, DETAIL_AT_RISK = "damage_seen_and_left", "detail_may_be_lost"
 MOST_RESIDUAL = 1.5
 _UNSEEN_MISFIT = 1.5 / 255
 """An RMS misfit below this is rounding, however little noise was declared."""

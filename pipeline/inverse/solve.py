@@ -121,11 +121,13 @@ def solve_into(
     on_progress: OnProgress,
     clamp: bool = False,
     white: int | None = None,
+    finish: Callable[[Problem, Tensor], Tensor] | None = None,
 ) -> tuple[Solution, Fit]:
     """Solve window by window on `device`. The problem and `result` may lie elsewhere, and hold whole numbers.
 
     Each window has a plan of its own, so one without holes is only denoised. A row's details are those of the window
     where it has the most missing. `white` is the whole number that stands for 1, if that is not their largest.
+    `finish` changes each window's result once its fit has been judged.
     """
     parts = windows(problem, job.solver.is_local() and job.samples == 1)
     fits, plans, spread = [], [], None
@@ -138,6 +140,8 @@ def solve_into(
         fit = Fit.of(part, x, window.kept_of_y(part))
         # Neither a hole nor a whole number would show that a value is not finite.
         fits.append(fit._replace(squared_misfit=fit.squared_misfit + 0 * row_sum(solution.x).flatten()))
+        if finish:
+            x = finish(part, x).clamp(0, 1) if clamp else finish(part, x)
         window.write(x, result, white)
         observed, spread = part.observed.flatten(1).float().mean(dim=1).tolist(), solution.spread
         plans.append(list(zip(observed, map(solution.details_of, job.ids), strict=True)))

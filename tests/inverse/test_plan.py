@@ -169,7 +169,9 @@ def test_an_estimator_is_added_by_listing_it_and_what_is_stated_wins(monkeypatch
     monkeypatch.setitem(ESTIMATORS, "blur", soft_focus)
     context, y = WorkerContext(small_prior(), torch.device("cpu"), print), problem_of(Identity(), NOISE).y[0].numpy()
     found, stated = (
-        ImageRestorer(Auto(steps=1), operator, NOISE, {}, 1, 1, None, 0)("a", y, None, context).details
+        ImageRestorer(Auto(steps=1), operator, NOISE, {}, 1, 1, None, 0, repair=("blur",))(
+            "a", y, None, context
+        ).details
         for operator in (None, Blur(sigma=1))
     )
     assert (found["operator"]["sigma"], found["confidence"]) == (2, {"blur": 0.5})
@@ -187,6 +189,6 @@ def test_an_output_begun_under_another_plan_version_keeps_its_rows_goes_on_and_s
     del manifest["plan_version"]  # As the first release wrote it.
     file.write_text(json.dumps(manifest))
     assert main(command) == 0
-    assert "begun with version 1 of the solver's plans, and goes on with version 3" in capsys.readouterr().err
+    assert "begun with version 1 of the solver's plans, and goes on with version 4" in capsys.readouterr().err
     rows = results(tmp_path / "out")
     assert (rows["a.png"], rows["b.png"]["status"]) == (first, "ok")

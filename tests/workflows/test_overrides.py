@@ -23,7 +23,7 @@ def test_only_the_files_whose_settings_change_are_redone_and_they_stay_so(tmp_pa
     scans, output, sheet = archive(tmp_path / "scans", *NAMES), tmp_path / "out", tmp_path / "fix.csv"
     restore(scans, output)
     first, before = levels(output / "images/box 1/c.tif.png"), written(output)
-    sheet.write_text("path,strength,repair\nbox 1,0.5,\n*.tif,,none\na.png,1,all\n./=d.png,2,\n")
+    sheet.write_text("path,strength,repair\nbox 1,0.5,\n*.tif,,none\na.png,1,noise\n./=d.png,2,\n")
     assert restore(scans, output, overrides=sheet).skipped == 3
     assert redone(output, before) == {"box 1/b.png.png", "box 1/c.tif.png", "=d.png.png"}
     np.testing.assert_array_equal(levels(output / "images/box 1/c.tif.png"), levels(scans / "box 1/c.tif"))

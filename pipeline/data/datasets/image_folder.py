@@ -40,6 +40,8 @@ class ImageFile(NamedTuple):
     """Whether it is to be done again even if it has not changed."""
     earlier: int | None = None
     """The `lineage` of its copy, if it was restored before."""
+    saved_mask: str | None = None
+    """Its mask among those that the output holds, which counts only if a person has edited it."""
 
     @property
     def id(self) -> str:

@@ -48,6 +48,8 @@ class Entry(NamedTuple):
     """The correction in force."""
     previews: Mapping[str, Any] | None
     """The description that `previews` gave. Without one, the page shows the copy and the original themselves."""
+    account: str = ""
+    """What was found and done, in sentences."""
 
 
 def write_sheet(output: Location, entries: Iterable[Entry], originals: str | None, command: str) -> None:
@@ -82,7 +84,7 @@ def _index_script(entries: Sequence[Entry]) -> bytes:
         file_id, shown = printable(entry.id), entry.previews or {}
         flags = ("failed", *entry.flags) if entry.status == "failed" else entry.flags
         lists = (flags, entry.repairs, entry.left_out, entry.overrides.items(), shown.get("full", ()))
-        own = (*map(tuple, lists), "mask" in shown, shown.get("gain", 1), entry.pages)
+        own = (*map(tuple, lists), "mask" in shown, shown.get("gain", 1), entry.pages, entry.account)
         rows.append(
             [
                 file_id,

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from typing import NamedTuple
 from pipeline.data.datasets.image_folder import ImageFile
 from pipeline.data.datasets.sources import read_chunk
 from pipeline.data.images.codec import Unreadable, read_image
+from pipeline.data.results.saved_masks import is_edited
 from pipeline.data.storage.listing import files_below
 from pipeline.data.storage.location import Location
 from pipeline.inference.engine.batching import Batching, ReaderContext
@@ -46,12 +48,16 @@ class FolderReader:
     masks: Location | None
     sidecars_count: bool = True
     """Whether a digest covers the sidecar. It does not in outputs that were begun before sidecars were read."""
+    saved_masks: Location | None = None
 
     def read(self, scan: ImageFile, content: bytes | None = None) -> Original:
         if content is None:
             content = next(self.with_contents([scan]))[1] if scan.row else _content(self.root / scan.name)
         assert content is not None
         mask = _content(self.masks / scan.mask) if self.masks and scan.mask else None
+        if self.saved_masks and scan.saved_mask:
+            with suppress(FileNotFoundError):
+                mask = saved if is_edited(saved := read_image(self.saved_masks / scan.saved_mask)) else None
         sidecar = _content(self.root / scan.sidecar) if scan.sidecar else None
         digest = hashlib.sha256(content)
         sha256 = digest.hexdigest()

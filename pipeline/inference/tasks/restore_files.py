@@ -15,16 +15,17 @@ import numpy as np
 from pipeline.data.datasets.masks import with_masks
 from pipeline.data.images.page import Page
 from pipeline.data.images.writer import Origin, PageWithProvenance
+from pipeline.data.results.saved_masks import MASKS, FoundMask, save_mask
 from pipeline.data.results.stamps import stamp_of
 from pipeline.data.results.std_map import spread_map
 from pipeline.errors import BadRow
+from pipeline.evaluation.account import repaired_kinds
 from pipeline.evaluation.review.previews import amount_changed, over_own_white
 from pipeline.inference.engine.worker import OverlappingTask, Record, WorkerContext
 from pipeline.inference.tasks.copy_writer import CopyWriter, Source
 from pipeline.inference.tasks.folder_reader import FolderReader, ScanRow
 from pipeline.inference.tasks.records import ResultRows
 from pipeline.inference.tasks.restore_image import ImageRestorer
-from pipeline.inverse.noise import Gaussian
 from pipeline.inverse.solve import part_of
 from pipeline.version import __version__
 
@@ -41,10 +42,6 @@ def _one_ahead(pages: Iterator[MaskedPage]) -> Iterator[MaskedPage]:
     while waiting:
         yield waiting.pop(0)
         waiting += islice(pages, 1)
-
-
-def _does_nothing(restorer: ImageRestorer) -> bool:
-    return restorer.operator is None and (restorer.noise == Gaussian(sigma=0) or not restorer.strength)
 
 
 @dataclass(frozen=True)
@@ -64,13 +61,14 @@ class RestoreFilesTask(OverlappingTask):
             source = self.copies.source(
                 Origin(row.id, sha256, sidecar),
                 content,
-                bool(row.scan.overrides) and _does_nothing(restorer) and not mask,
+                bool(row.scan.overrides) and restorer.does_nothing() and not mask,
             )
+            masked = mask is not None
             with ExitStack() as held:
                 pages = _one_ahead(with_masks(content, mask, partial(self._admit, restorer, held)))
                 del content, mask
                 try:
-                    results.append(self._restore(row, source, pages, restorer, own))
+                    results.append(self._restore(row, source, pages, masked, restorer, own))
                 except BadRow as error:
                     results.append(self.failed(row, str(error)))
         return results
@@ -82,24 +80,33 @@ class RestoreFilesTask(OverlappingTask):
             held.enter_context(_ONE_LARGE_PICTURE)
 
     def _restore(
-        self, row: ScanRow, source: Source, pages: Iterator[MaskedPage], restorer: ImageRestorer, context: WorkerContext
+        self,
+        row: ScanRow,
+        source: Source,
+        pages: Iterator[MaskedPage],
+        masked: bool,
+        restorer: ImageRestorer,
+        context: WorkerContext,
     ) -> Record:
         if row.scan.fault:
             raise BadRow(row.scan.fault)
         page_details: list[dict[str, Any]] = []
         spreads: list[PageWithProvenance] = []
         pictures: dict[str, bytes] = {}
+        found = FoundMask() if "dust" in restorer.repair and not masked else None
 
         def restored(page: Page, observed: np.ndarray | None) -> PageWithProvenance:
             # Each page gets its own random stream. The first uses the file's id, as a file of one page does.
             name = f"{row.id}#{len(page_details)}" if page_details else row.id
-            result = context.compute(lambda: restorer(name, page.pixels, observed, context))
+            result = context.compute(lambda: restorer(name, page.pixels, observed, context, page, masked))
+            if found:
+                found.add(result.observed, *page.pixels.shape[1:])
             after, (height, width) = page.showing(result.pixels), result.pixels.shape[1:]
             details = result.details | {"residual": result.residual, "pixels": page.pixels[0].size}
             changed = amount_changed(page.pixels, result.pixels) * over_own_white(details)
             details |= {"changed": changed, "size": [width, height]}
             if not page_details:
-                files, details["previews"] = self.copies.previews(source, page, after, observed)
+                files, details["previews"] = self.copies.previews(source, page, after, result.observed)
                 pictures.update(files)
             if result.spread is not None:
                 picture, largest = spread_map(result.spread)
@@ -112,6 +119,12 @@ class RestoreFilesTask(OverlappingTask):
 
         copy = self.copies.encoded(source, starmap(restored, pages))
         path, set_aside = self.copies.write(row.scan, source, copy, pictures)
+        edited = masked and row.scan.saved_mask
+        mask = {"path": f"{MASKS}/{edited}", "edited": True} if edited else None
+        if (found or row.scan.earlier is not None) and (saved := save_mask(self.copies.output, row.id, found)):
+            mask = {"path": saved}
+        # Of each kind of damage, the record has that of the first page that shows it.
+        findings = {kind: each for page in reversed(page_details) for kind, each in page.get("found", {}).items()}
         if spreads:
             page_details[0]["spread"] |= self.copies.write_spread(row.scan, spreads)
         details = page_details[0] | {
@@ -119,6 +132,8 @@ class RestoreFilesTask(OverlappingTask):
             "pixels": sum(each["pixels"] for each in page_details),
             "changed": max(each["changed"] for each in page_details),
             "flags": sorted({flag for each in page_details for flag in each["flags"]}),
+            **({"found": findings} if findings else {}),
+            **({"mask": mask} if mask else {}),
             "seed": restorer.seed,
             "bytes": len(copy.content),
             "sha256": hashlib.sha256(copy.content).hexdigest(),
@@ -141,6 +156,8 @@ class RestoreFilesTask(OverlappingTask):
 
     def _record(self, restorer: ImageRestorer, details: dict[str, Any]) -> str:
         settings = {key: details[key] for key in ("solver", "operator", "noise", "flags")}
+        settings |= {key: details[key] for key in ("grain_kept",) if key in details}
+        settings |= {"repaired": repaired} if (repaired := repaired_kinds(details)) else {}
         settings |= {"strength": restorer.strength, "samples": restorer.samples, "seed": restorer.seed}
         record = json.dumps({"model": self.results.model, **settings})
         return f"Restored by scorepipe {__version__} with a diffusion prior, which can invent detail. {record}"

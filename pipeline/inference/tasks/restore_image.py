@@ -9,16 +9,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from pipeline.data.images.page import MAX_PIXELS, check_size
+from pipeline.data.images.page import MAX_PIXELS, Page, check_size
+from pipeline.diffusion.randomness import row_generator
 from pipeline.errors import BadRow
 from pipeline.inference.engine.worker import WorkerContext
 from pipeline.inference.tasks.records import NOT_FINITE
 from pipeline.inverse.assembly import MAX_WHOLE_PIXELS, check_unknown, whole_operator
-from pipeline.inverse.estimators import Damage, Estimator, estimate
+from pipeline.inverse.estimators import Damage, Estimator
 from pipeline.inverse.estimators.storage import is_grey, white_level
 from pipeline.inverse.noise import Gaussian, Grain, Noise
 from pipeline.inverse.operators import Operator
 from pipeline.inverse.problem import Problem
+from pipeline.inverse.repair import Repair, Treatment, shows_the_picture
 from pipeline.inverse.solve import SolveJob, solve_into
 from pipeline.inverse.solvers import Auto, Solver
 from pipeline.inverse.windows import can_be_cut, windows
@@ -29,6 +31,8 @@ class RestoredImage(NamedTuple):
     residual: float
     details: dict[str, Any]
     spread: np.ndarray | None
+    observed: np.ndarray | None = None
+    """The mask that was given or found."""
 
 
 @dataclass(frozen=True)
@@ -45,16 +49,28 @@ class ImageRestorer:
     estimators: tuple[Estimator, ...] = ()
     """Those of plugins, which run before the built-in ones."""
     label: str | None = None
+    repair: tuple[str, ...] = ("noise",)
+    keep_grain: float = 0.0
 
     def __call__(
-        self, name: str, pixels: np.ndarray, observed: np.ndarray | None, context: WorkerContext
+        self,
+        name: str,
+        pixels: np.ndarray,
+        observed: np.ndarray | None,
+        context: WorkerContext,
+        page: Page | None = None,
+        masked: bool = False,
     ) -> RestoredImage:
-        """The result has the depth of `pixels`, which stay on the host. Only windows go to the device as floats."""
-        y, damage, confidences = self._examine(pixels, observed, context)
+        """The result has the depth of `pixels`, which stay on the host. Only windows go to the device as floats.
+
+        `page` is what else the file holds. It is `masked` if a person gave a mask, even one that marks nothing.
+        """
+        y, treatment = self._examine(pixels, self._stated(observed, context.device, page), masked, context)
+        damage = treatment.damage
         operator, noise = whole_operator(damage), damage.noise or Gaussian(sigma=0)
         batched = {column: values[None] for column, values in damage.tensors.items()}
         shape = operator.unknown_shape(tuple(y.shape))
-        problem = Problem(y[None], operator, noise.times(self.strength), batched, shape)
+        problem = Problem(y[None], operator, treatment.noise, batched, shape)
         self._check(problem, context.device)
         as_grey = len(y) < len(pixels)
         channels, height, width = len(pixels) if as_grey else shape[0], *shape[1:]
@@ -62,9 +78,11 @@ class ImageRestorer:
         result = torch.zeros(1, height, width, channels, dtype=y.dtype).permute(0, 3, 1, 2)
         job = SolveJob(context.prior, self.solver, self.seed, [name], self.samples, self.tile, self.label)
         # The residual is that of the clamped image, since a fit may rely on values that no file can hold.
+        solved = result[:, : shape[0]]
         solution, fit = solve_into(
-            result[:, : shape[0]], job, problem, context.device, context.on_progress, clamp=True, white=damage.white
+            solved, job, problem, context.device, context.on_progress, True, damage.white, treatment.with_grain
         )
+        treatment.finish(solved[0], int(row_generator(self.seed, name, "grain", 0).integers(2**31)))
         for channel in range(shape[0], channels):
             result[:, channel] = result[:, 0]
         residual, spread = float(solution.residual), solution.spread
@@ -79,35 +97,48 @@ class ImageRestorer:
         details = {
             "solver": solution.details,
             "operator": problem.operator.model_dump(mode="json", exclude_none=True),
-            "noise": noise.times(self.strength).model_dump(mode="json"),
-            **({"estimated_noise": noise.sigma} if self.noise is None and isinstance(noise, Gaussian) else {}),
-            **({"confidence": confidences} if confidences else {}),
+            "noise": noise.times(treatment.strength).model_dump(mode="json"),
+            **({"estimated_noise": noise.sigma} if self._finds_noise() and isinstance(noise, Gaussian) else {}),
+            **treatment.record(),
             **({"white_level": damage.white} if damage.white else {}),
             **({} if self.label is None else {"label": self.label}),
             **({"grey": True} if as_grey else {}),
-            "flags": fit.flags(problem.x_shape, context.prior.card)[0],
+            "flags": fit.flags(problem.x_shape, context.prior.card)[0] + treatment.flags(),
         }
-        return RestoredImage(result[0].numpy(), residual, details, None if spread is None else spread[0].cpu().numpy())
+        spreads, mask = None if spread is None else spread[0].cpu().numpy(), damage.tensors.get("mask")
+        return RestoredImage(
+            result[0].numpy(), residual, details, spreads, None if mask is None else mask.bool().numpy()
+        )
+
+    def does_nothing(self) -> bool:
+        denoises = self.strength and self.noise != Gaussian(sigma=0) and (self.noise or self._finds_noise())
+        return not (self.operator or denoises or self.estimators or set(self.repair) - {"noise"})
+
+    def _finds_noise(self) -> bool:
+        return self.noise is None and "noise" in self.repair
 
     def _examine(
-        self, pixels: np.ndarray, observed: np.ndarray | None, context: WorkerContext
-    ) -> tuple[torch.Tensor, Damage, dict[str, float]]:
-        """The channels to solve, their damage, and the estimators' confidences."""
-        y, stated = torch.from_numpy(pixels), self._stated(observed, context.device)
+        self, pixels: np.ndarray, stated: Damage, masked: bool, context: WorkerContext
+    ) -> tuple[torch.Tensor, Treatment]:
+        """The channels to solve, and what is to be done to them."""
+        y, repair = torch.from_numpy(pixels), Repair(self.repair, self.strength, self.keep_grain, self.estimators)
         operator = whole_operator(stated)
+        observed = stated.tensors["mask"].numpy() if "mask" in stated.tensors else None
         if self.noise is None and operator.linear() and (found := white_level(pixels, observed)):
             # Deblurring may lift the highlights of a picture that is merely dark far above its brightest sample.
             stated = replace(stated, white=found[0] if found[1] or operator.copies_pixels() else None)
         # Only a prior of patches takes grey pictures as they are, and stated grain has a spectrum for each channel.
         takes_grey = context.prior.card.patches and not isinstance(self.noise, Grain)
-        if takes_grey and _treats_channels_alike(operator, stated) and is_grey(pixels, observed, stated.white):
-            # Green is the nearest to the brightness that a codec stored.
-            damage, confidences = estimate(y[1:2], stated, self.estimators)
-            # With no noise to remove, channels that differ by rounding must come back as they were.
-            denoises = self.strength and damage.noise != Gaussian(sigma=0)
-            if denoises or is_grey(pixels, observed, stated.white, exactly=True):
-                return y[1:2], damage, confidences
-        return y, *estimate(y, stated, self.estimators)
+        if not (takes_grey and shows_the_picture(stated) and is_grey(pixels, observed, stated.white)):
+            return y, repair.examine(y, stated, masked)
+        # Green is the nearest to the brightness that a codec stored.
+        treatment = repair.examine(y[1:2], stated, masked)
+        if treatment.denoises() or is_grey(pixels, observed, stated.white, exactly=True):
+            return y[1:2], treatment
+        # With no noise to remove, channels that differ by rounding must come back as they were.
+        if isinstance(noise := treatment.damage.noise, Grain):
+            treatment.damage = replace(treatment.damage, noise=Gaussian(sigma=noise.sigma))
+        return y, treatment
 
     def check_size(self, height: int, width: int) -> None:
         """From a file's header: refuse a picture that would be refused once it was decoded."""
@@ -154,13 +185,11 @@ class ImageRestorer:
                 f"its result would have {pixels:,} pixels, past the limit of {MAX_PIXELS:,}. Cut it into parts"
             )
 
-    def _stated(self, observed: np.ndarray | None, device: torch.device) -> Damage:
-        """The job's operator, noise and kernel, with this file's mask."""
+    def _stated(self, observed: np.ndarray | None, device: torch.device, page: Page | None = None) -> Damage:
+        """The job's operator, noise and kernel, with this file's mask and what else it tells of its damage."""
         tensors = {name: torch.tensor(values) for name, values in self.given.items()}
         mask = {} if observed is None else {"mask": torch.from_numpy(observed)}
-        return Damage(self.operator, tensors | mask, self.noise, device)
-
-
-def _treats_channels_alike(operator: Operator, damage: Damage) -> bool:
-    tensors, zero = {name: values[None] for name, values in damage.tensors.items()}, torch.zeros(1)
-    return operator.copies_pixels() or operator.frequency_response(tensors, zero, zero) is not None
+        damage = Damage(self.operator, tensors | mask, self.noise, device)
+        if page is None:
+            return damage
+        return replace(damage, infrared=None if page.infrared is None else torch.from_numpy(page.infrared[0]))

@@ -116,7 +116,8 @@ class TrialTask:
         original, outcomes = self.originals.read(row.source), list[_Outcome]()
         # Every page is restored for its time, and the first is shown.
         for number, (page, observed) in enumerate(with_masks(original.content, original.mask, method.check_size)):
-            result = method(f"{row.source.id}#{number}" if number else row.source.id, page.pixels, observed, context)
+            name = f"{row.source.id}#{number}" if number else row.source.id
+            result = method(name, page.pixels, observed, context, page, original.mask is not None)
             pages: dict[int | str, Page] = {BEFORE: page, row.trial: page.showing(result.pixels)}
             outcomes = outcomes or [
                 _Outcome(pages, {"flags": result.details["flags"], "gain": over_own_white(result.details)})

@@ -1,6 +1,6 @@
 """Estimators of the damage that the user did not state: those of plugins, and the built-in ones listed here."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from torch import Tensor
 
@@ -10,28 +10,27 @@ from pipeline.inverse.windows import to_floats
 
 __all__ = ["ESTIMATORS", "AnyEstimator", "Damage", "Estimate", "Estimator", "estimate", "estimate_with"]
 
-ESTIMATORS: dict[str, Callable[[Tensor, Damage], Estimate | None]] = {"noise": find_noise}
-"""They run in this order, and each sees what those before it found. A new one changes results: raise `PLAN_VERSION`.
+ESTIMATORS: dict[str, Callable[[Tensor, Damage], Estimate | None]] = {
+    "noise": find_noise,
+}
+"""They run in this order, and each sees what those before it found: dust is not taken for noise, nor noise for detail.
 
 They take a CPU image (C, H, W) in its own depth, which may be far too large to hold as floats, and move the parts that
-they need to the device, through `to_floats`.
+they need to the device, through `to_floats`. A change to the default one changes results: raise `PLAN_VERSION`.
 """
 
 
-def estimate(y: Tensor, damage: Damage, chosen: Sequence[Estimator] = ()) -> tuple[Damage, dict[str, float]]:
-    """The stated damage of a picture with the estimates added, and the confidence of each estimator that ran.
-
-    The `chosen` estimators come first, so the built-in ones find only what they leave open.
-    """
-    damage, confidences = estimate_with(chosen, y, damage)
+def estimate(y: Tensor, damage: Damage, kinds: Collection[str] = ("noise",)) -> tuple[Damage, dict[str, float]]:
+    """The stated damage of a picture with these kinds added, and the confidence of each estimator that found one."""
+    confidences = {}
     for name, estimator in ESTIMATORS.items():
-        if found := estimator(y, damage):
+        if name in kinds and (found := estimator(y, damage)):
             damage, confidences[name] = found
     return damage, confidences
 
 
 def estimate_with(chosen: Sequence[Estimator], y: Tensor, damage: Damage) -> tuple[Damage, dict[str, float]]:
-    """As `estimate`, with these estimators alone."""
+    """As `estimate`, with the estimators of plugins."""
     confidences = {}
     for estimator in chosen:
         if found := estimator(to_floats(y, damage.white), damage):

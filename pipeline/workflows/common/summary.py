@@ -146,7 +146,8 @@ def publish(
         write_json(summary, content)
     if run := output.mlflow_run(needed=changed):
         run.log_results({**findings.metrics, **counts}, {SUMMARY: summary.read(), REPORT: page.read()})
-    text = [headline(verb, "image", stats, findings.ok, seconds), *_metric_line(findings.metrics), *findings.notes]
+    scores = _metric_line(findings.metrics) if findings.account is None or "psnr" in findings.metrics else ()
+    text = [headline(verb, "image", stats, findings.ok, seconds), *scores, *(findings.account or ()), *findings.notes]
     text += remarks.lines()
     text += [f"Model:   {model}", *([f"Results: {folder / RESULTS}"] if job != "evaluate" else []), f"Report:  {page}"]
     return BatchSummary(

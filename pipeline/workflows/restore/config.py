@@ -1,8 +1,7 @@
 """The keys of `restore`."""
 
-import re
 import shlex
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
@@ -10,7 +9,8 @@ from pipeline.configuration import to_arguments
 from pipeline.data.images.writer import Compression
 from pipeline.inverse.estimators import AnyEstimator
 from pipeline.inverse.noise import AnyNoise
-from pipeline.inverse.operators import AnyOperator
+from pipeline.inverse.operators import AnyOperator, Blur, Chain, Downsample, Operator
+from pipeline.inverse.repair import Kinds
 from pipeline.inverse.solvers import AnySolver, Auto
 from pipeline.inverse.tiling import LEAST_SIDE
 from pipeline.networks.loading import PHOTO
@@ -23,25 +23,12 @@ def _spelt(name: Any) -> Any:
     return {"jpg": "jpeg", "tif": "tiff", "jpeg2000": "jp2"}.get(name, name) if isinstance(name, str) else name
 
 
-PER_FILE = ("strength", "repair", "operator", "kernel", "noise", "solver", "samples", "seed")
+PER_FILE = ("strength", "repair", "keep_grain", "enlarge", "operator", "kernel", "noise", "solver", "samples", "seed")
 """The keys that may differ from one file of an archive to the next."""
-REPAIRS = ("noise",)
-"""The kinds of damage that are found unaided."""
 
 
-def _repairs(value: Any) -> Any:
-    """A list, as people also type it in a spreadsheet's cell, or all, or none."""
-    if not isinstance(value, str | list | tuple):
-        return value
-    words = set(re.findall(r"[^\s,;+]+", (value if isinstance(value, str) else " ".join(map(str, value))).lower()))
-    if words in ({"all"}, {"none"}):
-        return REPAIRS if "all" in words else ()
-    for word in sorted(words - set(REPAIRS)):
-        raise ValueError(
-            f'"{word:.40}" is not found unaided. Give a list from {", ".join(REPAIRS)}, or all, or none. '
-            "For dust, set masks, and for blur, operator or kernel"
-        )
-    return tuple(each for each in REPAIRS if each in words)
+def _steps(operator: Operator | None) -> tuple[Operator, ...]:
+    return operator.operators if isinstance(operator, Chain) else (operator,) if operator else ()
 
 
 class RestoreConfig(BatchConfig):
@@ -56,10 +43,13 @@ class RestoreConfig(BatchConfig):
         None, description="Unless a row names its own. In an archive, it is by default estimated for each image."
     )
     strength: float = Field(1.0, ge=0, le=100, description="Multiplies the noise level. 0.5 keeps more grain, 2 less.")
-    repair: Annotated[tuple[Literal["noise"], ...], BeforeValidator(_repairs)] = Field(
+    repair: Kinds = Field(
         ("noise",),
-        description="The damage to look for in an archive, or all, or none. Damage that is stated is undone too.",
+        description="The damage to find unaided: a list from noise, dust, blur and fading, or all, or none. "
+        "Damage that is stated is undone too.",
     )
+    keep_grain: float = Field(0.0, ge=0, le=1, description="The share of the removed grain that is put back.")
+    enlarge: int = Field(1, ge=1, le=16, description="Make each side so many times as long.")
     estimators: tuple[AnyEstimator, ...] = Field(
         (), description="Plugins' estimators, which look for further damage in an archive, in this order."
     )
@@ -106,6 +96,19 @@ class RestoreConfig(BatchConfig):
     def _same_names_keep_the_format(cls, values: Any) -> Any:
         return {"format": "same"} | values if isinstance(values, dict) and values.get("names") == "same" else values
 
+    @model_validator(mode="after")
+    def _enlarges_once(self) -> Self:
+        if self.enlarge > 1 and any(isinstance(each, Downsample) for each in _steps(self.operator)):
+            raise ValueError("enlarge and operator=downsample ask for the same. Leave out one of the two")
+        return self
+
+    def whole_operator(self) -> Operator | None:
+        """`operator`, with the shrinking that `enlarge` undoes. A stated blur is in the pixels of the original."""
+        if self.enlarge == 1:
+            return self.operator
+        steps = Downsample(factor=self.enlarge), *_steps(self.operator or (Blur() if self.kernel else None))
+        return Chain(operators=steps) if len(steps) > 1 else steps[0]
+
     def stated(self) -> dict[str, Any]:
         """The keys that were given, to add others to. A solver that was not given may then follow from its keys."""
         return self.model_dump(mode="json", include=self.model_fields_set)
@@ -118,9 +121,11 @@ class RestoreConfig(BatchConfig):
         """The settings that affect results. Unused ones are left out, so that older outputs still match."""
         always, if_set = (
             {"solver", "operator", "noise", "samples", "format", "seed"},
-            {"strength", "repair", "names", "compression", "label"},
+            {"strength", "repair", "keep_grain", "names", "compression", "label"},
         )
         settings = self.model_dump(mode="json", include=always) | ({"masks": True} if self.masks else {})
+        if self.enlarge > 1 and (operator := self.whole_operator()):
+            settings["operator"] = operator.model_dump(mode="json")
         # Without its defaults, an estimator would lose its kind.
         settings |= self.model_dump(mode="json", include={"estimators"}) if self.estimators else {}
         return settings | self.model_dump(mode="json", include=if_set, exclude_defaults=True)

@@ -15,6 +15,7 @@ from pipeline.data.results.collisions import TAKEN, blocked_files, refuse_collis
 from pipeline.data.results.copies import done_rows, lineages, lost_copies, original_sha256
 from pipeline.data.results.manifest import IMAGES, REPLACED, RESULTS, REVIEW
 from pipeline.data.results.names import Naming
+from pipeline.data.results.saved_masks import MASKS
 from pipeline.data.results.schemas import result_schema
 from pipeline.data.results.stamps import Stamps
 from pipeline.data.results.store import RowStore, Stored
@@ -42,6 +43,7 @@ from pipeline.workflows.restore.config import RestoreConfig
 from pipeline.workflows.restore.inventory import Circumstances, write_inventory
 from pipeline.workflows.restore.overrides import Overrides
 from pipeline.workflows.restore.pending import Pending
+from pipeline.workflows.restore.saved_masks import SavedMasks
 
 MEASURED_HEADERS = 200
 BOTH_LOST = "its copy is missing or cut short, and its original has left the input. The next run no longer lists it"
@@ -76,7 +78,8 @@ class ArchiveInput:
         self._blocked = blocked_files(archive.scans, self._naming)
         self._overrides = Overrides(config, self._folder)
         self._overrides.read((scan.id for scan in archive.scans), archive.root)
-        self._originals = FolderReader(archive.root, archive.masks, output.began_with("sidecars"))
+        self._originals = FolderReader(archive.root, archive.masks, output.began_with("sidecars"), self._folder / MASKS)
+        self._saved_masks = SavedMasks(self._folder / MASKS)
         self.count = min(len(archive.scans), config.limit or len(archive.scans))
         self.settings = digests(self._overrides.restorers[""].given)
         self.damaged: dict[str, str] = {}
@@ -92,6 +95,8 @@ class ArchiveInput:
 
     def _scans(self) -> Iterator[ImageFile]:
         for scan in map(self._overrides.applied, self._archive.scans):
+            if "dust" in self._overrides.restorers[scan.overrides].repair and not scan.mask:
+                scan = self._saved_masks.applied(scan)
             yield scan._replace(fault=TAKEN) if scan.id in self._blocked else scan
 
     def digests(self, stored: Stored) -> Digests:
@@ -106,7 +111,7 @@ class ArchiveInput:
             )
 
     def prepare(self, card: PriorConfig) -> Pending:
-        for note in self._archive.notes:
+        for note in (*self._archive.notes, *self._saved_masks.notes(self._archive.scans)):
             log(note)
         if not card.patches:
             log(
@@ -130,7 +135,8 @@ class ArchiveInput:
     def _doubt_undone_corrections(self) -> None:
         """A file may go back to its row's settings after a killed run wrote its copy with others."""
         if changed := self._overrides.changed(self._archive.scans):
-            self._suspects |= {scan.id for scan in changed if self._stamps.unchanged(scan, self.store.stored)}
+            forms = (form for scan in changed for form in (scan, self._saved_masks.applied(scan)))
+            self._suspects |= {scan.id for scan in forms if self._stamps.unchanged(scan, self.store.stored)}
             write_suspects(self._folder, self._suspects)
 
     def _ids(self) -> NumberByName:
@@ -198,6 +204,14 @@ class ArchiveInput:
             self._notes.append(
                 f"  The earlier copy of {count(self._set_aside, 'file')} is now in {self._folder / REPLACED}, "
                 "since it or its original had changed."
+            )
+        if self._config.repair == ("noise",):
+            self._notes.append(
+                "  Only noise was looked for. repair=all also finds dust and scratches, blur and fading."
+            )
+        elif "dust" in self._config.repair:
+            self._notes.append(
+                f"  To correct a mask, edit it in {self._folder / MASKS} and run the same command again."
             )
         facts = Circumstances(self._archive.root, self.damaged, self._overrides.kernels, absent, ids)
         write_inventory(self._config, self._output, self.store, facts)

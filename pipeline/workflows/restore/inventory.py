@@ -13,7 +13,7 @@ from pipeline.data.results.manifest import CHECKSUMS, FILES, REVIEW
 from pipeline.data.results.store import RowStore
 from pipeline.data.storage.compact import NumberByName, hashed, sorted_on_disk
 from pipeline.data.storage.location import Location
-from pipeline.evaluation.review.previews import over_own_white
+from pipeline.evaluation.account import account, noise_levels, repaired_kinds
 from pipeline.evaluation.review.sheet import Entry, write_sheet
 from pipeline.version import __version__
 from pipeline.workflows.common.output_dir import Output
@@ -24,7 +24,7 @@ INVENTORY = "inventory"
 ORIGINAL_MISSING = "original_missing"
 COLUMNS = (
     *("path", "status", "copy", "width", "height", "pages", "changed", "noise", "repairs", "flags"),
-    *("overrides", "left_out", "error", "bytes", "sha256", "original_sha256"),
+    *("overrides", "left_out", "error", "bytes", "sha256", "original_sha256", "account"),
 )
 _BROWSERS_OPEN = (".png", ".jpg", ".jpeg", ".gif", ".bmp")
 
@@ -99,7 +99,7 @@ def _cells(listed: _Listed) -> tuple[Any, ...]:
     return (
         *(entry.id, entry.status, entry.copy, *(entry.size or (None, None)), entry.pages or None, *levels),
         *(" ".join(entry.repairs), " ".join(entry.flags), " ".join(overrides), "; ".join(entry.left_out), entry.error),
-        *(listed.size, entry.sha256, listed.original_sha256),
+        *(listed.size, entry.sha256, listed.original_sha256, entry.account),
     )
 
 
@@ -107,7 +107,6 @@ def _listed(row: Mapping[str, Any], facts: Circumstances) -> _Listed:
     scan_id, details = row["id"], json.loads(row["details"])
     error, original = facts.damaged.get(scan_id, row["error"]), details.get("original", {})
     linked = original.get("linked", scan_id.lower().endswith(_BROWSERS_OPEN))
-    noise = details.get("estimated_noise", details.get("noise", {}).get("sigma"))
     absent = facts.present is not None and facts.present.get(scan_id) is None
     entry = Entry(
         id=scan_id,
@@ -117,24 +116,17 @@ def _listed(row: Mapping[str, Any], facts: Circumstances) -> _Listed:
         original=scan_id if linked else None,
         changed=details.get("changed"),
         flags=(*details.get("flags", ()), *[ORIGINAL_MISSING] * absent),
-        repairs=_repairs(details),
+        repairs=repaired_kinds(details),
         left_out=tuple(details.get("left_out", ())),
-        noise=None if noise is None else 255 * noise * over_own_white(details),
+        noise=noise_levels(details),
         size=tuple(details["size"]) if "size" in details else None,
         pages=details.get("pages", 0),
         sha256=details.get("sha256"),
         overrides=_in_words(details.get("overrides", {}), facts.kernels),
         previews=details.get("previews"),
+        account=account(details),
     )
     return _Listed(entry, details.get("bytes"), original.get("sha256"), details.get("spread", {}))
-
-
-def _repairs(details: Mapping[str, Any]) -> tuple[str, ...]:
-    if "operator" not in details:
-        return ()
-    steps = details["operator"].get("operators", [details["operator"]])
-    kinds = ["noise"] * (details["noise"].get("sigma") != 0) + [step["kind"] for step in steps]
-    return tuple(dict.fromkeys(kind for kind in kinds if kind != "identity"))
 
 
 def _in_words(overrides: Mapping[str, Any], kernels: Mapping[str, str]) -> dict[str, str]:

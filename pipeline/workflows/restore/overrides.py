@@ -128,7 +128,7 @@ class Overrides:
             and not build_config(RestoreConfig, job | read_arguments([f"repair={cells['repair']}"])).repair
         ):
             # The file is to be left as it was, whatever damage the job states.
-            job |= dict.fromkeys(_STATED_DAMAGE) | {"samples": 1, "solver": "auto"}
+            job |= dict.fromkeys(_STATED_DAMAGE) | {"samples": 1, "solver": "auto", "enlarge": 1}
         return build_config(RestoreConfig, read_arguments(arguments, over=job))
 
     def _effect(self, correction: Correction) -> _Effect:

@@ -8,7 +8,6 @@ import torch
 from pipeline.errors import BadRow, Refused
 from pipeline.inference.tasks.restore_image import ImageRestorer
 from pipeline.inverse.assembly import implied_operator
-from pipeline.inverse.noise import Gaussian
 from pipeline.workflows.common.operator_files import read_given
 from pipeline.workflows.restore.config import RestoreConfig
 
@@ -17,7 +16,7 @@ def restorer_of(config: RestoreConfig, given: Mapping[str, np.ndarray] | None = 
     """Refuse at once what would fail every file. `given` holds the kernel, if that has been read already."""
     if given is None:
         given = {"kernel": read_given("kernel", config.kernel)} if config.kernel else {}
-    operator = config.operator or implied_operator(set(given))
+    operator = config.whole_operator() or implied_operator(set(given))
     needs = set(operator.needs())
     if "kernel" in given.keys() - needs:
         raise Refused(f"kernel is set, but this {operator.kind} operator would not use it. Leave out one of the two.")
@@ -29,12 +28,11 @@ def restorer_of(config: RestoreConfig, given: Mapping[str, np.ndarray] | None = 
         operator.check({"mask": torch.ones(1, 1)} | {name: torch.tensor(values) for name, values in given.items()})
     except BadRow as error:
         raise Refused(f"kernel {config.kernel}: {error}") from error
-    stated = operator if config.operator or given else None
-    noise = config.noise or (None if "noise" in config.repair else Gaussian(sigma=0))
+    stated = operator if config.whole_operator() or given else None
     return ImageRestorer(
         config.solver,
         stated,
-        noise,
+        config.noise,
         given,
         config.strength,
         config.samples,
@@ -42,4 +40,6 @@ def restorer_of(config: RestoreConfig, given: Mapping[str, np.ndarray] | None = 
         config.seed,
         config.estimators,
         config.label,
+        config.repair,
+        config.keep_grain,
     )

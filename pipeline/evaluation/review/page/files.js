@@ -56,8 +56,8 @@ class ArchiveFile {
 /** Each script of the index calls this. A page on disk may run scripts, but may not fetch data. */
 function addFiles(json) {
   const [shared, rows] = JSON.parse(json);
-  const traits = shared.map(([flags, repairs, leftOut, overrides, full, masked, gain, pages]) => (
-    { flags, repairs, leftOut, overrides, full, masked, gain, pages }
+  const traits = shared.map(([flags, repairs, leftOut, overrides, full, masked, gain, pages, account]) => (
+    { flags, repairs, leftOut, overrides, full, masked, gain, pages, account }
   ));
   document.currentScript.files = rows.map((row) => new ArchiveFile(row, traits));
 }

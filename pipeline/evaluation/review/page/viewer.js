@@ -14,7 +14,7 @@ const VIEWS = {
 };
 
 function factsOf(file, mark) {
-  const { flags, repairs, leftOut, overrides, gain, pages } = file.traits;
+  const { flags, repairs, leftOut, overrides, gain, pages, account } = file.traits;
   const facts = [
     [mark?.done ? "Applied" : "Marked", mark && settingsLabel(mark.settings), mark?.done ? "done" : "pending"],
     ["Flags", flags.join(", "), "flag"],
@@ -26,6 +26,7 @@ function factsOf(file, mark) {
     ["Shown", gain > 1 && `${gain} times as bright as it is stored`],
     ["Correction in force", settingsText(overrides)],
     ["Left out", leftOut.join(", "), "flag"],
+    ["Done", account],
   ];
   return facts.filter(([, value]) => value).map(([name, value, kind = ""]) => (
     element("div", kind, element("dt", "", name), element("dd", "", value))

@@ -1,0 +1,1 @@
+"""Damage that is found unaided, scored through the command line."""

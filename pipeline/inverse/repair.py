@@ -1,0 +1,137 @@
+"""Finding a picture's damage unaided, and what is done to the solver's result afterwards.
+
+Dyes fade, the lens blurs, grain comes on top and dust lies over all, but fading changes each pixel alone. So dust, noise
+and blur make one inverse problem, and the curves against fading come last, where they amplify no grain.
+"""
+
+import re
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, Literal
+
+import torch
+import torch.nn.functional as F
+from pydantic import BeforeValidator
+from torch import Tensor
+
+from pipeline.inverse.assembly import whole_operator
+from pipeline.inverse.diagnostics import DAMAGE_LEFT, DETAIL_AT_RISK
+from pipeline.inverse.estimators import Damage, Estimator, estimate, estimate_with
+from pipeline.inverse.estimators.base import Finding
+from pipeline.inverse.noise import Gaussian, Noise
+from pipeline.inverse.problem import Problem
+
+KINDS = ("noise", "dust", "blur", "fading")
+NO_NOISE = Gaussian(sigma=0)
+
+
+def _listed(value: Any) -> Any:
+    """A list, as people also type it in a spreadsheet's cell, or all, or none."""
+    if not isinstance(value, str | list | tuple | set):
+        return value
+    words = set(re.findall(r"[^\s,;+]+", (value if isinstance(value, str) else " ".join(map(str, value))).lower()))
+    if words in ({"all"}, {"none"}):
+        return KINDS if "all" in words else ()
+    for word in sorted(words - set(KINDS)):
+        raise ValueError(
+            f'"{word:.40}" is not a kind of damage here. Give a list from {", ".join(KINDS)}, or all, or none. '
+            "Grain counts as noise, scratches as dust, and camera shake as blur"
+        )
+    return tuple(each for each in KINDS if each in words)
+
+
+Kinds = Annotated[tuple[Literal["noise", "dust", "blur", "fading"], ...], BeforeValidator(_listed)]
+
+
+@dataclass
+class Treatment:
+    """What is to be done to one picture, and the record of it."""
+
+    kinds: tuple[str, ...]
+    damage: Damage
+    confidences: dict[str, float] = field(default_factory=dict)
+    strength: float = 1.0
+    grain_kept: float = 0.0
+    """The share of the removed noise that is put back."""
+
+    @property
+    def noise(self) -> Noise:
+        """As the solver is to take it."""
+        return (self.damage.noise or NO_NOISE).times(self.strength)
+
+    def denoises(self) -> bool:
+        return bool(self.strength) and self.damage.noise != NO_NOISE and self.grain_kept < 1
+
+    def with_grain(self, problem: Problem, x: Tensor) -> Tensor:
+        """The solver's result for the picture, or a window of it, with the grain that is to be kept.
+
+        The grain is what the result leaves unexplained of the measurement, so a blur's repair does not sharpen it.
+        """
+        if not self.grain_kept:
+            return x
+        if self.grain_kept == 1 and problem.operator.copies_pixels():
+            return torch.where(problem.observed, problem.y, x)
+        grain = problem.misfit(x)
+        if grain.shape[2:] != x.shape[2:]:
+            grain = F.interpolate(grain, x.shape[2:], mode="bicubic")
+        return x + self.grain_kept * grain
+
+    def finish(self, picture: Tensor, seed: int) -> None:
+        """The last steps, in place on the whole result (C, H, W), which is on the CPU and in its own depth."""
+
+    def record(self) -> dict[str, Any]:
+        """For `details`."""
+        found = {kind: _record(finding) for kind, finding in self.damage.findings.items()}
+        return {
+            **({"confidence": self.confidences} if self.confidences else {}),
+            **({"found": found} if found else {}),
+            **({"grain_kept": self.grain_kept} if self.grain_kept and self.noise != NO_NOISE else {}),
+        }
+
+    def flags(self) -> list[str]:
+        findings = self.damage.findings.values()
+        left, risky = any(each.left for each in findings), any(each.risk for each in findings)
+        return [DAMAGE_LEFT] * left + [DETAIL_AT_RISK] * risky
+
+
+def _record(finding: Finding) -> dict[str, Any]:
+    reasons = {name: reason for name in ("left", "risk") if (reason := getattr(finding, name))}
+    return {"words": finding.words, **reasons, **finding.measures}
+
+
+@dataclass(frozen=True)
+class Repair:
+    """What the user asked for."""
+
+    kinds: tuple[str, ...] = ("noise",)
+    strength: float = 1.0
+    keep_grain: float = 0.0
+    estimators: tuple[Estimator, ...] = ()
+    """Those of plugins. They come first, so the built-in ones find only what they leave open."""
+
+    def examine(self, y: Tensor, stated: Damage, masked: bool = False) -> Treatment:
+        """`y` is (C, H, W) on the CPU, in its own depth. It is `masked` if a person gave a mask, even a blank one."""
+        damage, confidences = estimate_with(self.estimators, y, stated)
+        keeps_noise = "noise" not in self.kinds and damage.noise is None
+        wanted = set(self.kinds) - ({"dust"} if masked else set())
+        # No blur can be undone without knowing the noise, even where that is to stay.
+        if "blur" in wanted or not whole_operator(damage).copies_pixels():
+            wanted.add("noise")
+        damage, own = estimate(y, damage, wanted)
+        treatment = Treatment(self.kinds, damage, confidences | own, self.strength, self.keep_grain)
+        if keeps_noise:
+            treatment.confidences.pop("noise", None)
+            findings = {kind: each for kind, each in damage.findings.items() if kind != "noise"}
+            noise = NO_NOISE if whole_operator(damage).copies_pixels() else damage.noise
+            damage = replace(damage, noise=noise, findings=findings)
+            return replace(treatment, damage=damage, strength=1.0, grain_kept=1.0 if shows_the_picture(damage) else 0.0)
+        if self.strength < 1 and "blur" in damage.findings and not damage.findings["blur"].left:
+            # With too low a noise level, deblurring would amplify the grain that was to be left as it is.
+            return replace(treatment, strength=1.0, grain_kept=1 - self.strength * (1 - self.keep_grain))
+        return treatment if shows_the_picture(damage) else replace(treatment, grain_kept=0.0)
+
+
+def shows_the_picture(damage: Damage) -> bool:
+    """Whether the measurement shows what the result does, place for place and in every channel alike."""
+    operator, zero = whole_operator(damage), torch.zeros(1)
+    tensors = {name: values[None] for name, values in damage.tensors.items()}
+    return operator.copies_pixels() or operator.frequency_response(tensors, zero, zero) is not None
