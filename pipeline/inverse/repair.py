@@ -1,7 +1,7 @@
 """Finding a picture's damage unaided, and what is done to the solver's result afterwards.
 
-Dyes fade, the lens blurs, grain comes on top and dust lies over all, but fading changes each pixel alone. So dust, noise
-and blur make one inverse problem, and the curves against fading come last, where they amplify no grain.
+Dyes fade, the lens blurs, grain comes on top and dust lies over all, but fading changes each pixel alone. So dust,
+noise and blur make one inverse problem, and the curves against fading come last, where they amplify no grain.
 """
 
 import re

@@ -206,9 +206,7 @@ class ArchiveInput:
                 "since it or its original had changed."
             )
         if self._config.repair == ("noise",):
-            self._notes.append(
-                "  Only noise was looked for. repair=all also finds dust and scratches, blur and fading."
-            )
+            self._notes.append("  Only noise was looked for. repair=all also finds dust, scratches, blur and fading.")
         elif "dust" in self._config.repair:
             self._notes.append(
                 f"  To correct a mask, edit it in {self._folder / MASKS} and run the same command again."
