@@ -11,6 +11,7 @@ nav:
       - Commands and your own measurements: guide.md
       - Restoring in Python: python.md
       - Restoring an archive: archives.md
+      - Finding the damage: repair.md
       - A collection, from trial to delivery: collections.md
       - The review page: review.md
       - Training a prior: training.md

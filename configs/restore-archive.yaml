@@ -2,6 +2,7 @@
 input: scans
 output: out/restored-scans
 format: tiff             # or png, jpeg
+repair: [noise]          # or all, which adds dust, blur and fading
 strength: 1              # times the noise that is measured in each image
 limit: 20                # a trial. Without it, the same command does the rest
 # masks: masks           # mirrors the archive, white where an image is damaged
