@@ -379,8 +379,9 @@ def test_no_payload_ran_though_unpickling_would_run_it(folder):
 
 def attempt(action, target, *arguments):
     from pipeline.cli import main
+    from pipeline.data.datasets.image_columns import class_names
     from pipeline.data.datasets.measurements import find_measurements, read_measurements
-    from pipeline.data.datasets.sources import class_names, find_images, read_chunk
+    from pipeline.data.datasets.sources import find_images, read_chunk
     from pipeline.data.images.codec import decode, read_array
     from pipeline.data.storage.listing import list_input
     from pipeline.data.storage.location import Location

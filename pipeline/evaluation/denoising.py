@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pipeline.data.images.codec import decode
 from pipeline.data.images.transforms import fit, with_channels
+from pipeline.data.images.values import read_values
 from pipeline.diffusion.denoiser import level, to_model_range, to_unit_range
 from pipeline.diffusion.randomness import RowNoise
 from pipeline.networks.prior import Prior, PriorConfig
@@ -17,10 +17,10 @@ NOISE_LEVELS = (0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
 
 
 def as_trained(content: bytes, card: PriorConfig) -> np.ndarray:
-    """The centre, at the size and scale of the prior's training images."""
-    image = with_channels(decode(content), card.channels)
-    if image.shape[1:] != card.size and not (card.patches and min(image.shape[1:]) >= max(card.size)):
-        image = fit(image, max(card.size))
+    """The centre, at the size and scale of the prior's training images, with its range as [0, 1]."""
+    image = with_channels(read_values(content, card.units).on_unit(card.units), card.channels)
+    if not (card.patches and image.shape[1] >= card.size[0] and image.shape[2] >= card.size[1]):
+        image = fit(image, card.size)
     top, left = ((have - want) // 2 for have, want in zip(image.shape[1:], card.size, strict=True))
     return image[:, top : top + card.size[0], left : left + card.size[1]]
 

@@ -21,6 +21,7 @@ from pipeline.diffusion.sde import AnyProcess
 from pipeline.errors import Refused
 from pipeline.networks.architectures import AnyArchitecture, CustomArchitecture, DataSpec
 from pipeline.settings import Settings, checked, explain, parse_json
+from pipeline.units import UNIT, Range, ValueRange
 
 FORMAT_VERSION = 1
 CARD = "prior.json"
@@ -53,6 +54,11 @@ class PriorConfig(Settings):
     size: tuple[Side, Side] = Field(description="Height and width of the training images.")
     patches: bool = Field(False, description="Whether those were patches of larger images.")
     classes: tuple[str, ...] = ()
+    range: Range = Field(
+        UNIT,
+        exclude_if=lambda bounds: bounds == UNIT,
+        description="The values, in the data's own units, that the network knows as 0 and 1.",
+    )
     data: DataStatistics = DataStatistics()
     noise: NoiseMix = Field(NoiseMix(), description="What it was trained on beside white noise, and so can be told of.")
     provenance: dict[str, JsonValue] = Field({}, description="Where the weights come from. Nothing depends on it.")
@@ -71,6 +77,11 @@ class PriorConfig(Settings):
         if self.noise.total() and not self.network.takes_profile():
             raise ValueError(f"noise needs a network that can be told of it, and a {self.network.kind} cannot")
         return self
+
+    @property
+    def units(self) -> ValueRange:
+        """`range`, with the conversions to [0, 1] and back."""
+        return ValueRange(*self.range)
 
     def build(self) -> nn.Module:
         """The network, with fresh weights."""
@@ -123,7 +134,7 @@ class Prior(nn.Module):
         seed: int = 0,
         precision: str = "auto",
     ) -> Tensor:
-        """Images (count, C, H, W) on [0, 1], on this prior's device: those of the `sample` job with the same keys."""
+        """Images (count, C, H, W) in this prior's range, on its device: those of the `sample` job with these keys."""
         # That module builds on this one.
         from pipeline.networks.sampling import SampleArguments, sample_prior
 

@@ -74,4 +74,4 @@ def sample_prior(prior: Prior, given: SampleArguments) -> Tensor:
     with worker_modes(device):
         own = optimised_copy(prior, device, "fp32" if exact else given.precision)
         parts = in_batches(lambda ids: drawing(own, ids, device), range(given.count), size[0] * size[1], device)
-        return torch.cat(list(parts)).contiguous()
+        return prior.card.units.from_unit(torch.cat(list(parts))).contiguous()

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.random import Generator
 from pydantic import Field, model_validator
 
-from pipeline.data.images.transforms import resized, with_channels
+from pipeline.data.images.transforms import resized, sides, with_channels
 from pipeline.settings import Settings
 
 Scale = Annotated[float, Field(ge=0.1, le=10)]
@@ -33,26 +33,31 @@ class Augmentation(Settings):
             raise ValueError(f"scale is {list(self.scale)}, but must give the lower factor first")
         return self
 
-    def patch(self, image: np.ndarray, size: int, corner: np.ndarray, random: Generator) -> np.ndarray:
-        """Cut a square from an image (C, H, W) that holds one. `corner` says where, by two numbers from 0 to 1."""
-        side = size
+    def patch(
+        self, image: np.ndarray, size: int | tuple[int, int], corner: np.ndarray, random: Generator
+    ) -> np.ndarray:
+        """Cut a patch from an image (C, H, W) that holds one. `corner` says where, by two numbers from 0 to 1."""
+        down, across = height, width = sides(size)
         if self.scale != (1, 1) and random.random() < 0.5:
-            side = min(max(1, round(size / math.exp(random.uniform(*np.log(self.scale))))), *image.shape[1:])
-        top, left = (corner * (np.array(image.shape[1:]) - side + 1)).astype(int)
-        if side == size:
-            return image[:, top : top + size, left : left + size]
-        # The filter reads past the square, so a margin comes along.
-        margin = 2 + 2 * side // size
+            factor = math.exp(random.uniform(*np.log(self.scale)))
+            factor = max(factor, height / image.shape[1], width / image.shape[2])
+            down, across = (max(1, round(side / factor)) for side in (height, width))
+        top, left = (corner * (np.array(image.shape[1:]) - (down, across) + 1)).astype(int)
+        if (down, across) == (height, width):
+            return image[:, top : top + height, left : left + width]
+        # The filter reads past the patch, so a margin comes along.
+        margin = 2 + 2 * down // height
         above, beside = min(top, margin), min(left, margin)
-        part = image[:, top - above : top + side + margin, left - beside : left + side + margin]
-        return resized(part, size, size, box=(beside, above, beside + side, above + side))
+        part = image[:, top - above : top + down + margin, left - beside : left + across + margin]
+        return resized(part, height, width, box=(beside, above, beside + across, above + down))
 
     def changed(self, image: np.ndarray, random: Generator) -> np.ndarray:
-        """Flip and recolour a square image (C, H, W) on [0, 1]."""
+        """Flip and recolour an image (C, H, W) on [0, 1]. An oblong one is turned only by half turns."""
         if self.flips != "none" and random.random() < 0.5:
             image = image[:, :, ::-1]
         if self.flips == "all":
-            image = np.rot90(image, int(random.integers(4)), axes=(1, 2))
+            turns = int(random.integers(4))
+            image = np.rot90(image, turns if image.shape[1] == image.shape[2] else turns // 2 * 2, axes=(1, 2))
         if self.colour:
             image = _recoloured(image, random)
         return with_channels(with_channels(image, 1), len(image)) if random.random() < self.grey else image
@@ -71,10 +76,12 @@ def _recoloured(image: np.ndarray, random: Generator) -> np.ndarray:
 
 
 def _blurred(planes: np.ndarray, sigma: float) -> np.ndarray:
-    """A Gaussian blur of square planes, as two matrix products."""
-    if not sigma:
-        return planes
-    places = np.arange(planes.shape[-1], dtype=np.float32)
+    """A Gaussian blur, as two matrix products."""
+    return _weights(planes.shape[1], sigma) @ planes @ _weights(planes.shape[2], sigma).T if sigma else planes
+
+
+def _weights(length: int, sigma: float) -> np.ndarray:
+    places = np.arange(length, dtype=np.float32)
     weights = np.exp(-(np.minimum(np.abs(places[:, None] - places) / sigma, 8) ** 2) / 2)
     weights /= weights.sum(axis=1, keepdims=True)
-    return weights @ planes @ weights.T
+    return weights

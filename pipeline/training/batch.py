@@ -10,6 +10,7 @@ class Batch(NamedTuple):
     rank: int
     """The rank of the worker that this part is for."""
     images: np.ndarray
+    """(B, C, H, W): bytes, or floats on [0, 1]."""
     labels: np.ndarray
 
 

@@ -12,8 +12,8 @@ import ray
 from ray.data import Dataset
 
 from pipeline.data.datasets.sources import read_chunks
-from pipeline.data.images.codec import decode
-from pipeline.data.images.transforms import fit, to_bytes, with_channels
+from pipeline.data.images.transforms import fit, to_bytes, to_floats, with_channels
+from pipeline.data.images.values import read_values
 from pipeline.errors import Stopped
 from pipeline.runtime.cluster.datasets import stream, stream_values
 from pipeline.runtime.cluster.events import EventQueue
@@ -21,6 +21,7 @@ from pipeline.training.augmentation import NO_AUGMENTATION, Augmentation
 from pipeline.training.batch import Batch, rank_range
 from pipeline.training.dataset_index import DatasetIndex
 from pipeline.training.order import MIXED_CHUNKS, ExampleOrder
+from pipeline.units import UNIT
 
 BLOCK_BYTES = 64 * 2**20
 MAX_BLOCK_EXAMPLES = 8192
@@ -42,8 +43,17 @@ class TrainDataset:
     augmentation: Augmentation = NO_AUGMENTATION
 
     @property
+    def dtype(self) -> np.dtype:
+        """Eight-bit pictures travel as bytes. Anything else travels as floats on [0, 1], and is never rounded."""
+        return np.dtype(np.float32 if self.index.survey.deep or self.index.units != UNIT else np.uint8)
+
+    @property
+    def example_bytes(self) -> int:
+        return int(np.prod(self.shape)) * self.dtype.itemsize
+
+    @property
     def block_examples(self) -> int:
-        return max(1, min(MAX_BLOCK_EXAMPLES, BLOCK_BYTES // int(np.prod(self.shape))))
+        return max(1, min(MAX_BLOCK_EXAMPLES, BLOCK_BYTES // self.example_bytes))
 
     @property
     def repeats(self) -> int:
@@ -77,20 +87,20 @@ class TrainDataset:
         return notes
 
     def examples(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Bytes (N, C, H, W) and labels at these places in the endless sequence of epochs."""
+        """Images (N, C, H, W) and labels at these places in the endless sequence of epochs."""
         images, corners = self.order.at(positions)
         pixels = self._read(images, corners) if self.decoded is None else ray.get(self.decoded)[images]
         if self.augmentation != NO_AUGMENTATION:
-            changed = map(self.augmentation.changed, pixels / np.float32(255), _generators(corners, "change"))
-            pixels = to_bytes(np.stack(list(changed)))
+            changed = map(self.augmentation.changed, to_floats(pixels), _generators(corners, "change"))
+            pixels = self._held(np.stack(list(changed)))
         return pixels, self.index.label[images]
 
     def kept_if_small(self, examples: int, cores: int) -> "TrainDataset":
         """For a run of so many examples. Decoding a small dataset in every epoch would take time from training."""
         count = len(self.index)
-        if self.patches or examples < 2 * count or count * np.prod(self.shape) > MAX_KEPT_BYTES:
+        if self.patches or examples < 2 * count or count * self.example_bytes > MAX_KEPT_BYTES:
             return self
-        shared, decoded = self._shared(), np.empty((count, *self.shape), np.uint8)
+        shared, decoded = self._shared(), np.empty((count, *self.shape), self.dtype)
         spans = np.array_split(np.arange(count), min(count, max(cores, count // MAX_BLOCK_EXAMPLES)))
         for span, pixels in stream_values([partial(_decoded, shared, span) for span in spans], cores, EventQueue()):
             decoded[span] = pixels
@@ -113,7 +123,7 @@ class TrainDataset:
         wanted: dict[int, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
         for place, image in enumerate(images):
             wanted[int(self.index.chunk[image])][int(self.index.row[image])].append(place)
-        cut = np.empty((len(images), *self.shape), np.uint8)
+        cut = np.empty((len(images), *self.shape), self.dtype)
         chunks = [self.index.chunk_at(index)._replace(rows=max(rows) + 1) for index, rows in wanted.items()]
         for rows, chunk, entries in zip(wanted.values(), chunks, read_chunks(self.index.root, chunks), strict=True):
             for entry in entries:
@@ -127,12 +137,15 @@ class TrainDataset:
         return cut
 
     def _cut(self, content: bytes, corners: np.ndarray) -> np.ndarray:
-        channels, size, _ = self.shape
-        image = with_channels(decode(content), channels)
-        if not self.patches or min(image.shape[1:]) < size:
-            return to_bytes(fit(image, size))
+        units, size = self.index.units, self.shape[1:]
+        image = with_channels(read_values(content, units).on_unit(units), self.shape[0])
+        if not self.patches or image.shape[1] < size[0] or image.shape[2] < size[1]:
+            return self._held(fit(image, size))
         pairs = zip(corners, _generators(corners, "scale"), strict=True)
-        return to_bytes(np.stack([self.augmentation.patch(image, size, *pair) for pair in pairs]))
+        return self._held(np.stack([self.augmentation.patch(image, size, *pair) for pair in pairs]))
+
+    def _held(self, images: np.ndarray) -> np.ndarray:
+        return to_bytes(images) if self.dtype == np.uint8 else images.clip(0, 1).astype(self.dtype, copy=False)
 
     def blocks(self, steps: range, batch_size: int, ranks: int, readers: int) -> Dataset:
         """A row for each step and worker. Blocks take turns by rank, as Ray Train deals them out."""
@@ -160,10 +173,13 @@ def _block(
     images, labels = ray.get(shared).examples(((np.array(steps)[:, None] - 1) * batch_size + own).ravel())
     columns = {"images": images, "labels": labels.astype(np.int64)}
     cells = {name: [part.tobytes() for part in np.split(each, len(steps))] for name, each in columns.items()}
-    yield pa.table({"step": list(steps), "rank": [rank] * len(steps), **cells})
+    yield pa.table(
+        {"step": list(steps), "rank": [rank] * len(steps), "dtype": [images.dtype.name] * len(steps), **cells}
+    )
 
 
 def unpack_batches(block: pa.Table, shape: tuple[int, int, int]) -> Iterator[Batch]:
-    for step, rank, images, labels in zip(*block.select(["step", "rank", "images", "labels"]).columns, strict=True):
-        pixels = np.frombuffer(images.as_buffer(), np.uint8).reshape(-1, *shape)
+    columns = block.select(["step", "rank", "dtype", "images", "labels"]).columns
+    for step, rank, dtype, images, labels in zip(*columns, strict=True):
+        pixels = np.frombuffer(images.as_buffer(), dtype.as_py()).reshape(-1, *shape)
         yield Batch(step.as_py(), rank.as_py(), pixels.copy(), np.frombuffer(labels.as_buffer(), np.int64).copy())

@@ -1,22 +1,25 @@
-"""One pass over a dataset before training: its digest, its classes, and which images can be read."""
+"""One pass over a dataset before training: its digest, its classes, its range, and which images can be read."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial, reduce
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from pipeline.data.datasets.sources import Chunk, ImageSource, class_names, read_chunks
-from pipeline.data.images.codec import decode
+from pipeline.data.datasets.image_columns import class_names
+from pipeline.data.datasets.sources import Chunk, ImageSource, read_chunks
 from pipeline.data.images.transforms import to_bytes, with_channels
+from pipeline.data.images.values import Values, read_values
 from pipeline.data.storage.location import Location
 from pipeline.errors import BadRow, Refused
 from pipeline.runtime.cluster.datasets import stream_values
 from pipeline.runtime.cluster.events import EventQueue
 from pipeline.runtime.console import ProgressBar
+from pipeline.training.value_range import Survey
+from pipeline.units import UNIT, ValueRange
 
 SHARD_IMAGES = 2048
 MAX_CLASSES = 100_000
@@ -29,6 +32,7 @@ class _Scanned(NamedTuple):
     labels: list[str | int | None]
     content: bytes
     failures: list[tuple[str, str]]
+    survey: Survey
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,8 @@ class DatasetIndex:
     """The SHA-256 of its file, or of its pixels."""
     classes: tuple[str, ...]
     failures: list[tuple[str, str]]
+    units: ValueRange = UNIT
+    survey: Survey = field(default_factory=Survey)
 
     def __len__(self) -> int:
         return len(self.row)
@@ -67,35 +73,53 @@ class DatasetIndex:
         }
         return replace(self, **columns, failures=self.failures if failures else [])
 
+    def check_channels(self, channels: int) -> None:
+        """Only grey and RGB convert into each other."""
+        own = self.shapes[:, 0]
+        for odd in np.flatnonzero((own != channels) & ~(np.isin(own, (1, 3)) & (channels in (1, 3))))[:1]:
+            raise Refused(
+                f"{self.root / self.chunk_at(self.chunk[odd]).name} holds an image of the shape "
+                f"{self.shapes[odd].tolist()}, but the prior's number of channels is {channels}. "
+                "Give images that all have that many, channels first."
+            )
+
     def chunk_at(self, index: int) -> Chunk:
         return Chunk(**self.chunks.slice(index, 1).to_pylist()[0])
 
 
-def _scan(root: Location, chunks: Sequence[Chunk], first_chunk: int, by_pixels: bool) -> Iterator[_Scanned]:
-    images, labels, content, failures = [], [], bytearray(), []
+def _identity(content: bytes, image: Values, units: ValueRange | None, by_pixels: bool) -> bytes:
+    if not by_pixels:
+        return content
+    # A picture is known in 8 bits and with grey as three equal channels, so that converting its file changes nothing.
+    picture = image.white and units in (None, UNIT)
+    pixels = to_bytes(with_channels(image.array, 3)) if picture else image.array.astype(np.float32)
+    return repr(pixels.shape).encode() + pixels.tobytes()
+
+
+def _scan(
+    root: Location, chunks: Sequence[Chunk], first_chunk: int, by_pixels: bool, units: ValueRange | None
+) -> Iterator[_Scanned]:
+    images, labels, content, failures, survey = [], [], bytearray(), [], Survey()
     for index, entries in enumerate(read_chunks(root, chunks), first_chunk):
         for entry in entries:
             try:
-                image = decode(entry.content)
+                image = read_values(entry.content, units or UNIT)
+                if units:
+                    image.check_scale(units)
             except BadRow as error:
                 failures.append((entry.id, str(error)))
             else:
-                images.append((index, entry.row, entry.checksum, *image.shape))
+                images.append((index, entry.row, entry.checksum, *image.array.shape))
                 labels.append(entry.label)
-                # As training sees them: in 8 bits, and with grey as three equal channels.
-                pixels = to_bytes(with_channels(image, 3)) if by_pixels else None
-                known = entry.content if pixels is None else repr(pixels.shape).encode() + pixels.tobytes()
-                content += hashlib.sha256(known).digest()
-    yield _Scanned(first_chunk, np.array(images, np.int32).reshape(-1, 6), labels, bytes(content), failures)
+                survey = survey.plus(Survey.of(image, units))
+                content += hashlib.sha256(_identity(entry.content, image, units, by_pixels)).digest()
+    yield _Scanned(first_chunk, np.array(images, np.int32).reshape(-1, 6), labels, bytes(content), failures, survey)
 
 
-def index_dataset(
-    source: ImageSource, conditional: bool, cores: int, known: tuple[str, ...] | None = None, by_pixels: bool = False
-) -> DatasetIndex:
-    """`known` are the classes of a prior that is trained further."""
+def _scan_all(source: ImageSource, cores: int, by_pixels: bool, units: ValueRange | None) -> list[_Scanned]:
     readers, first = [], 0
     for shard in source.shards(min(SHARD_IMAGES, max(16, source.count // (2 * cores)))):
-        readers.append(partial(_scan, source.root, shard, first, by_pixels))
+        readers.append(partial(_scan, source.root, shard, first, by_pixels, units))
         first += len(shard)
     scanned: list[_Scanned] = []
     with ProgressBar("Checking images", source.count, "images") as progress_bar:
@@ -104,19 +128,41 @@ def index_dataset(
         for part in stream_values(readers, cores, EventQueue()):
             scanned.append(part)
             progress_bar.update(done := done + len(part.images) + len(part.failures))
-    scanned.sort(key=lambda part: part.first_chunk)
+    return sorted(scanned, key=lambda part: part.first_chunk)
+
+
+def index_dataset(
+    source: ImageSource,
+    conditional: bool,
+    cores: int,
+    known: tuple[str, ...] | None = None,
+    by_pixels: bool = False,
+    units: ValueRange | None = None,
+) -> DatasetIndex:
+    """`known` are the classes of a prior that is trained further. Without `units`, the range is measured."""
+    scanned = _scan_all(source, cores, by_pixels, units)
     images = np.concatenate([part.images for part in scanned])
     failures = [failure for part in scanned for failure in part.failures]
     if not len(images):
         example = "{}: {}".format(*failures[0]) if failures else "Its rows are all failed results."
         raise Refused(f"input {source.root} holds no image that can be read. {example}")
+    survey = reduce(Survey.plus, (part.survey for part in scanned))
+    if units is None:
+        units = survey.measured_range()
+        if survey.pictures and survey.arrays:
+            # How a picture is read, and whether an array fits, depends on the range.
+            if units.takes_counts:
+                surveys = (part.survey for part in _scan_all(source, cores, False, units))
+                units = reduce(Survey.plus, surveys).measured_range()
+            return index_dataset(source, conditional, cores, known, by_pixels, units)
     labels = [label for part in scanned for label in part.labels]
     unlabelled = (), np.zeros(len(images), np.int32)
     classes, label = _classes(source, images[:, 0], labels, known) if conditional else unlabelled
     content = np.frombuffer(b"".join(part.content for part in scanned), "S32")
     chunks = pa.Table.from_pylist([chunk._asdict() for chunk in source.chunks])
+    chunk, row, checksum = images[:, :3].T
     return DatasetIndex(
-        source.root, chunks, images[:, 0], images[:, 1], images[:, 2], label, images[:, 3:], content, classes, failures
+        source.root, chunks, chunk, row, checksum, label, images[:, 3:], content, classes, failures, units, survey
     )
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from pipeline.data.images.transforms import white_of
 from pipeline.diffusion.denoiser import to_model_range
 from pipeline.diffusion.losses import ScoreMatching, Weighting
 from pipeline.diffusion.noise_profile import NoiseProfile
@@ -128,7 +129,7 @@ class Learner:
     def step(self, batch: Batch) -> Tensor:
         """This worker's share of the global batch's mean loss, left on the device."""
         t, eps, dropped = self.noise(batch)
-        x0 = to_model_range(self._on_device(torch.from_numpy(batch.images)) / 255)
+        x0 = to_model_range(self._on_device(torch.from_numpy(batch.images)) / white_of(batch.images))
         classes = len(self.hyperparameters.card.classes)
         label = self._on_device(torch.from_numpy(batch.labels).masked_fill(dropped, classes)) if classes else None
         degraded = self._degraded(batch, t) if self.hyperparameters.card.noise.total() else None
@@ -168,7 +169,7 @@ class Learner:
         card, seed = self.hyperparameters.card, self.hyperparameters.seed
         first = rank_range(self.hyperparameters.batch_size, batch.rank, self._workers).start
         generators = [row_generator(seed, batch.step, "degrade", first + index) for index in range(len(t))]
-        x0 = to_model_range(torch.from_numpy(batch.images) / 255)
+        x0 = to_model_range(torch.from_numpy(batch.images) / white_of(batch.images))
         return DegradedBatch.of(x0, card.sde.sigma(t).tolist(), card, generators).each(self._on_device)
 
     def _share_overflow(self) -> None:

@@ -4,10 +4,11 @@ import copy
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
+import numpy as np
 import torch
 
 from pipeline.data.images.codec import encode_png
-from pipeline.data.images.transforms import grid
+from pipeline.data.images.transforms import grid, viewable
 from pipeline.diffusion.denoiser import to_unit_range
 from pipeline.diffusion.guidance import clipped, labelled
 from pipeline.diffusion.randomness import RowNoise
@@ -25,7 +26,7 @@ def preview(prior: Prior) -> bytes:
     denoiser = clipped(labelled(prior, classes) if card.classes else prior)
     like = torch.empty(IMAGES, card.channels, *card.size, device=device)
     x = DPMSolver(steps=STEPS).sample(denoiser, card.sde, like, RowNoise(0, range(IMAGES), "preview"))
-    return encode_png(grid(to_unit_range(x).nan_to_num().cpu().numpy()))
+    return encode_png(grid(np.stack([viewable(each) for each in to_unit_range(x).nan_to_num().cpu().numpy()])))
 
 
 class Previews:

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from pipeline.data.images.transforms import white_of
 from pipeline.diffusion.denoiser import to_model_range
 from pipeline.inverse.spectrum import measure_spectrum
 from pipeline.networks.prior import DataStatistics
@@ -16,7 +17,7 @@ MIN_STD = 0.05
 def measure_statistics(dataset: TrainDataset) -> DataStatistics:
     """Measure the mean, deviation and spectrum of the run's first examples, which are a random sample."""
     pixels, _ = dataset.examples(np.arange(max(1, min(EXAMPLES, dataset.block_examples // 4))))
-    x = to_model_range(torch.from_numpy(pixels) / 255)
+    x = to_model_range(torch.from_numpy(pixels) / white_of(pixels))
     return DataStatistics(
         mean=float(x.mean()), std=max(MIN_STD, float(x.std(correction=0))), spectrum=measure_spectrum(x)
     )

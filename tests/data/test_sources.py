@@ -4,7 +4,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from pipeline.data.datasets.sources import class_names, find_images, paths_are_ids, read_chunk
+from pipeline.data.datasets.image_columns import class_names
+from pipeline.data.datasets.sources import find_images, paths_are_ids, read_chunk
 from pipeline.data.images.codec import decode
 from pipeline.data.storage.listing import list_input
 from pipeline.data.storage.location import Location

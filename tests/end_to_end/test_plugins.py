@@ -23,7 +23,7 @@ from pipeline.inverse.noise import Noise
 from pipeline.inverse.solvers import Auto, Solver
 from pipeline.networks.architectures import CustomArchitecture
 from pipeline.networks.prior import Prior, PriorConfig, try_network
-from pipeline.workflows.train.session import conflicting_keys
+from pipeline.workflows.train.recipe import conflicting_keys
 from tests.support import ROOT, code_blocks, crop, png, results, small_prior
 
 pytestmark = pytest.mark.usefixtures("inline")

@@ -12,7 +12,7 @@ from pipeline.networks.prior import storable
 from pipeline.training import degradations
 from pipeline.training.augmentation import Augmentation
 from pipeline.training.ema import ema_decay
-from pipeline.workflows.train.session import _settings
+from pipeline.workflows.train.recipe import run_settings
 from tests.support import crop, photograph, small_prior
 from tests.training.learners import PROFILED, batch, learner
 
@@ -120,10 +120,10 @@ def test_widths_and_blocks_replace_the_presets():
 
 
 def test_a_run_is_named_by_the_later_keys_only_where_they_are_used():
-    assert _settings(config(dropout=0, noise={"real": 0})) == _settings(config())
-    assert (_settings(config())["network"], "augment" in _settings(config())) == ({"preset": "small"}, False)
+    assert run_settings(config(dropout=0, noise={"real": 0})) == run_settings(config())
+    assert (run_settings(config())["network"], "augment" in run_settings(config())) == ({"preset": "small"}, False)
     used = {"dropout": 0.1, "ema_half_life": 9, "augment": {"flips": "all"}, "noise": {"real": 0.5}}
-    assert _settings(config(**used)).items() >= used.items()
+    assert run_settings(config(**used)).items() >= used.items()
 
 
 @pytest.mark.parametrize(

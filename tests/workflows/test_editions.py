@@ -8,7 +8,7 @@ from PIL import Image
 import pipeline
 from pipeline.cli import main
 from pipeline.networks import loading
-from pipeline.workflows.train.session import pin_init
+from pipeline.workflows.train.recipe import pin_init
 from tests.support import crop, photograph, png, results, with_noise
 
 FIRST_DIGEST = "0bf64b454b7472ecb43ad0898f869048c71551a31797b14d93ea79ce0199dd78"

@@ -1,17 +1,21 @@
 """Which columns of a Parquet file hold its images, their ids and their classes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from pipeline.data.datasets.arrays import ArrayColumns, holds_numbers
 from pipeline.data.datasets.tables import Partition
 from pipeline.data.storage.location import Location
 from pipeline.data.storage.parquet import match_columns, read_schema
+from pipeline.errors import Refused
+from pipeline.settings import parse_json
 
 IMAGE_COLUMNS = ("image", "img")
 FORMAT_COLUMNS = ("jpg", "jpeg", "png", "webp")
 """img2dataset names the column after the images' format, and so does Parquet that was made from WebDataset."""
+ARRAY_COLUMNS = ("x", "image", "img", "truth")
 KEY_COLUMNS = ("key", "__key__")
 LABEL_COLUMNS = ("label", "labels", "class", "fine_label")
 
@@ -25,6 +29,8 @@ class ImageColumns(NamedTuple):
     id: str | None
     label: str | None
     status: str | None
+    array: ArrayColumns | None
+    """Where a row that has no encoded image keeps one as numbers."""
 
     def image(self, row: Mapping[str, Any]) -> Any:
         return next((row[name] for name in self.images if row.get(name) is not None), None)
@@ -48,17 +54,42 @@ def image_columns(file: Location, schema: pa.Schema | None = None) -> ImageColum
     by_format = [] if plain else encoded(FORMAT_COLUMNS)
     ids = present(*KEY_COLUMNS, "id") if by_format else present("id")
     row_id, label, status = (next(iter(names), None) for names in (ids, present(*LABEL_COLUMNS), present("status")))
-    return ImageColumns(plain or by_format, bool(by_format), row_id, label, status)
+    arrays = (
+        ArrayColumns(own, next(iter(present(f"{name}_shape")), None))
+        for name in ARRAY_COLUMNS
+        for own in present(name)
+        if holds_numbers(schema.field(own).type) > (0 if present(f"{name}_shape") else 1)
+    )
+    return ImageColumns(plain or by_format, bool(by_format), row_id, label, status, next(arrays, None))
 
 
 def has_image_column(file: Location, schema: pa.Schema | None = None) -> bool:
     return bool(image_columns(file, schema).images)
 
 
+def has_array_column(file: Location, schema: pa.Schema | None = None) -> bool:
+    return image_columns(file, schema).array is not None
+
+
 def _is_encoded_image(kind: pa.DataType) -> bool:
     if pa.types.is_struct(kind):
         return kind.get_field_index("bytes") >= 0
     return pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or pa.types.is_binary_view(kind)
+
+
+def class_names(file: Location) -> Sequence[str]:
+    """The names that Hugging Face's metadata gives to a Parquet file's integer labels, if it does."""
+    schema = read_schema(file)
+    remedy = "Write the file again, with sound metadata or none."
+    try:
+        names = parse_json((schema.metadata or {}).get(b"huggingface", b"{}"))
+    except ValueError as error:
+        raise Refused(f"{file}: its huggingface metadata cannot be read as JSON ({error}). {remedy}") from error
+    for key in ("info", "features", image_columns(file, schema).label or "label", "names"):
+        names = names.get(key) if isinstance(names, dict) else None
+    if names is not None and not (isinstance(names, list) and all(isinstance(name, str | int) for name in names)):
+        raise Refused(f"{file}: its huggingface metadata has the class names {names!r:.80}, not a list. {remedy}")
+    return [str(name) for name in names or ()]
 
 
 def partition_label(partition: Partition) -> str | int | None:

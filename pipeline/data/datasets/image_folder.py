@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 from urllib.parse import quote
 
+from pipeline.data.datasets.file_kinds import images_among
+from pipeline.data.datasets.image_cells import climbs_out
 from pipeline.data.datasets.mask_names import NO_MASKS, match_masks
-from pipeline.data.datasets.sources import Chunk, climbs_out, image_rows, images_among
+from pipeline.data.datasets.sources import Chunk, image_rows
 from pipeline.data.images.codec import has_image_extension
 from pipeline.data.results.manifest import MANIFEST
 from pipeline.data.results.names import without_extension

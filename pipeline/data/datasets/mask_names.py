@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 from unicodedata import normalize
 
-from pipeline.data.datasets.sources import images_among
+from pipeline.data.datasets.file_kinds import images_among
 from pipeline.data.results.names import without_extension
 from pipeline.data.storage.listing import Listing
 from pipeline.data.storage.location import printable

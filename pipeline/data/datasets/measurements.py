@@ -9,12 +9,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from pipeline.data.datasets.ids import check_ids, plain
+from pipeline.data.datasets.image_cells import climbs_out, image_bytes
 from pipeline.data.datasets.partitions import FROM_FOLDERS, RENAMED, place_partition
-from pipeline.data.datasets.sources import Chunk, climbs_out, image_bytes
+from pipeline.data.datasets.sources import Chunk
 from pipeline.data.datasets.tables import Partition, Tables, find_tables
+from pipeline.data.datasets.tensor_cells import (
+    MAX_JSON_CHARACTERS,
+    Shape,
+    cell_shape,
+    cell_tensor,
+    cell_values,
+    small_cell,
+)
 from pipeline.data.images.codec import decode
 from pipeline.data.results.schemas import RESULT_COLUMNS, check_version
 from pipeline.data.storage.listing import Listing
@@ -30,12 +38,9 @@ from pipeline.data.storage.parquet import (
 from pipeline.errors import BadRow, Refused, Stopped
 from pipeline.settings import parse_json
 
-MAX_VALUES = 2**28
-MAX_JSON_CHARACTERS = 2**16
 SHARE_ROWS, SHARE_BYTES = 4096, 256 * 2**20
 
 RowId = str | int
-Shape = tuple[int, ...]
 
 
 @dataclass
@@ -282,12 +287,12 @@ def _fill(row: Measurement, cells: dict[str, pa.Scalar], tensors: Sequence[str],
         raise BadRow("the id climbs out of its folder with .., if a file is named after it. Choose another.")
     if "y" not in cells:
         raise BadRow("y is null.")
-    row.tensors = {name: _tensor(name, cells) for name in ("y", *tensors) if name in cells}
-    row.x_shape = _shape("x_shape", cells) if "x_shape" in cells else None
+    row.tensors = {name: cell_tensor(name, cells) for name in ("y", *tensors) if name in cells}
+    row.x_shape = cell_shape("x_shape", cells) if "x_shape" in cells else None
     row.operator, row.noise = _json("operator", cells), _json("noise", cells)
     name = "truth" if "truth" in cells else "x"
     if name in cells and isinstance(cells[name], pa.ListScalar):
-        row.truth = _tensor(name, cells) if f"{name}_shape" in cells else _values(name, cells)
+        row.truth = cell_tensor(name, cells) if f"{name}_shape" in cells else cell_values(name, cells)
     elif name in cells:
         truth = cells[name].as_py()
         if not isinstance(truth, dict | bytes):
@@ -296,46 +301,9 @@ def _fill(row: Measurement, cells: dict[str, pa.Scalar], tensors: Sequence[str],
         row.truth = None if empty else image_bytes(truth, folder)
 
 
-def _values(name: str, cells: dict[str, pa.Scalar]) -> np.ndarray:
-    cell = cells[name].value if isinstance(cells[name], pa.ExtensionScalar) else cells[name]
-    # pa.array([cell]) would convert each value to a Python object and back.
-    values = pc.list_flatten(pa.repeat(cell, 1), recursive=True) if isinstance(cell, pa.ListScalar) else None
-    numeric = (pa.types.is_floating, pa.types.is_integer, pa.types.is_boolean, pa.types.is_decimal, pa.types.is_null)
-    if values is None or not any(test(values.type) for test in numeric):
-        raise BadRow(f"{name} is of type {cell.type}. It must be a list of numbers.")
-    # A null inside the list becomes NaN, which only an unobserved value may be.
-    return values.cast(pa.float32(), safe=False).to_numpy(zero_copy_only=False).copy()
-
-
-def _small(name: str, cell: pa.Scalar) -> Any:
-    """A shape or a setting as Python objects, which take many times the room that Arrow's do."""
-    if pa.types.is_nested(cell.type) and (size := pa.repeat(cell, 1).nbytes) > MAX_JSON_CHARACTERS:
-        raise BadRow(f"{name} holds {size:,} bytes, and the limit is {MAX_JSON_CHARACTERS:,}.")
-    return cell.as_py()
-
-
-def _shape(name: str, cells: dict[str, pa.Scalar]) -> Shape:
-    sides = _small(name, cells[name])
-    whole = isinstance(sides, list) and all(isinstance(side, int | float) and side % 1 == 0 for side in sides)
-    if not whole or not 1 <= len(sides) <= 8 or min(sides) < 1:
-        raise BadRow(f"{name} is {sides!r:.80}. It must be a list of one to eight positive integers.")
-    if math.prod(sides) > MAX_VALUES:
-        raise BadRow(f"{name} {sides} has {math.prod(sides):,} values, and the limit is {MAX_VALUES:,}.")
-    return tuple(int(side) for side in sides)
-
-
-def _tensor(name: str, cells: dict[str, pa.Scalar]) -> np.ndarray:
-    if f"{name}_shape" not in cells:
-        raise BadRow(f"{name} has no {name}_shape. A tensor is a flat list, with its shape in that column.")
-    shape, values = _shape(f"{name}_shape", cells), _values(name, cells)
-    if len(values) != math.prod(shape):
-        raise BadRow(f"{name} has {len(values):,} values, but {name}_shape {list(shape)} needs {math.prod(shape):,}.")
-    return values.reshape(shape)
-
-
 def _json(name: str, cells: dict[str, pa.Scalar]) -> str | None:
     """One spelling for each meaning, so that equal settings share a batch."""
-    value = _small(name, cells[name]) if name in cells else None
+    value = small_cell(name, cells[name]) if name in cells else None
     if isinstance(value, str | bytes):
         if len(value) > MAX_JSON_CHARACTERS:
             raise BadRow(f"{name} has {len(value):,} characters, and the limit is {MAX_JSON_CHARACTERS:,}.")

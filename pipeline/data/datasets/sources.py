@@ -1,50 +1,55 @@
-"""Datasets of clean images: folders, Parquet in the Hugging Face layout, and WebDataset tars."""
+"""Datasets of clean images: folders, Parquet in the Hugging Face layout, WebDataset tars, and arrays."""
 
 import json
-import os
 import posixpath
 import re
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from pipeline.data.datasets.image_columns import ImageColumns, has_image_column, image_columns, partition_label
+from pipeline.data.datasets.arrays import read_stack, stack_runs
+from pipeline.data.datasets.file_kinds import pictures_and_arrays
+from pipeline.data.datasets.image_cells import climbs_out, image_bytes
+from pipeline.data.datasets.image_columns import (
+    ImageColumns,
+    has_array_column,
+    has_image_column,
+    image_columns,
+    partition_label,
+)
 from pipeline.data.datasets.tables import Partition, Tables, find_tables
 from pipeline.data.datasets.webdataset import UNPACK, index_tar, is_compressed_tar, is_tar, read_samples
-from pipeline.data.images.codec import Unreadable, has_image_extension, has_image_signature, read_image
-from pipeline.data.results.manifest import IMAGES, MANIFEST, RESULTS
+from pipeline.data.images.codec import read_image
 from pipeline.data.storage.listing import Listing, list_input
-from pipeline.data.storage.location import MAX_NAME_BYTES, Location
+from pipeline.data.storage.location import Location
 from pipeline.data.storage.parquet import (
     check_row_sizes,
     is_parquet,
     null_count,
     open_parquet,
     read_batches,
-    read_schema,
 )
 from pipeline.data.storage.prefetch import prefetched
 from pipeline.errors import Refused
-from pipeline.settings import parse_json
 
-MAX_PATH_BYTES = 1024
 MAX_PREFETCHED_BYTES = 2 * 2**20
 GROUPS_AT_ONCE = 8
 _SPLIT = re.compile(r"(?:^|/)(train|test|val|valid|validation)(?:-\d|/|\.parquet|\.tar)", re.IGNORECASE)
 
 
 class Chunk(NamedTuple):
-    """What is read in one go: an image file, one row group of a Parquet file, or a run of a tar's samples."""
+    """What is read in one go: an image file, one row group of a Parquet file, or a run of a tar or a stack."""
 
     name: str
     group: int | None = None
     first_row: int = 0
     rows: int = 1
     offset: int | None = None
-    """In a tar, the byte at which the run starts."""
+    """In a tar, the byte at which the run starts. In a stack of arrays, 0."""
     stamp: int | None = None
     """Of a file of measurements, as it was when its ids were checked."""
     partition: str | None = None
@@ -103,7 +108,7 @@ class ImageSource:
 
 
 def find_images(source: Location, without: Location | None = None) -> ImageSource:
-    """Parquet files with an image column and tars, if there are any. Otherwise the image files."""
+    """Parquet files with an image column and tars, if there are any. Otherwise image files, and otherwise arrays."""
     listing = list_input(source, without).in_utf8()
     root = listing.root
     tables = find_tables(listing, has_image_column)
@@ -113,28 +118,50 @@ def find_images(source: Location, without: Location | None = None) -> ImageSourc
     # img2dataset writes each shard's captions and addresses to a Parquet file of the same name.
     shards = {chunk.name.rpartition(".")[0] for chunk in runs}
     unused = [name for name, found in groups.items() if found is None and name.rpartition(".")[0] not in shards]
-    notes += [f"{name} has no image column, and is left out." for name in unused]
-    notes += tables.notes
-    files = images_among(
+    files, arrays = pictures_and_arrays(
         root, [name for name in listing.names if not (name in groups or is_parquet(name) or is_tar(name))]
     )
     if (chunks or runs) and files:
         held = "Parquet" if chunks else "tars"
         notes.append(f"The input holds {held}, so its {len(files):,} loose image files are not read by themselves.")
     chunks = chunks + runs or [Chunk(name) for name in files]
+    if chunks and arrays:
+        notes.append(
+            f"The input holds pictures, so its {len(arrays):,} .npy or DICOM files are left out, such as {arrays[0]}. "
+            "To read those instead, give their own folder, or a pattern such as 'scans/*.dcm'."
+        )
+    chunks = chunks or _arrays(listing, arrays, notes)
+    read = {chunk.name for chunk in chunks} if unused else set()
+    notes += [f"{name} has no image column, and is left out." for name in unused if name not in read] + tables.notes
     if compressed := [name for name in listing.names if is_compressed_tar(name)]:
         if not chunks:
             raise Refused(f"{root / compressed[0]} is compressed. {UNPACK}")
         notes.append(f"Compressed tars are left out ({len(compressed):,}), such as {compressed[0]}. {UNPACK}")
     if not chunks:
         raise Refused(
-            f"input {source} holds no images. Give a folder of image files, WebDataset tars, "
-            "or Parquet with a column `image`, `jpg`, `png` or `webp` of bytes or struct<bytes, path>."
+            f"input {source} holds no images. Give a folder of image files, .npy or DICOM, WebDataset tars, "
+            "or Parquet with a column `image`, `jpg`, `png` or `webp` of bytes or struct<bytes, path>, "
+            "or with numbers in `x` and their shape in `x_shape`."
         )
     splits = sorted({found[1].lower() for chunk in chunks if (found := _SPLIT.search(chunk.name))})
     if len(splits) > 1:
         notes.append(f"The input holds the splits {' and '.join(splits)}, and all are read. For one: {root}/train*")
     return ImageSource(root, chunks, notes)
+
+
+def _arrays(listing: Listing, files: Sequence[str], notes: list[str]) -> list[Chunk]:
+    """Parquet with a column of arrays, if there is any. Otherwise the .npy and DICOM files."""
+    root = listing.root
+    groups = _row_groups(root, find_tables(listing, has_array_column), has_array_column)
+    if chunks := [chunk for found in groups.values() for chunk in found or []]:
+        notes += [f"The input holds Parquet, so its {len(files):,} .npy or DICOM files are left out."] if files else []
+        return chunks
+    stacks = [name for name in files if name.lower().endswith(".npy")]
+    runs = dict(zip(stacks, prefetched(root, stack_runs, (root / name for name in stacks)), strict=True))
+    for name in files:
+        own = [Chunk(name, first_row=first, rows=rows, offset=0) for first, rows in runs.get(name, ())]
+        chunks += own or [Chunk(name)]
+    return chunks
 
 
 def _tar_runs(root: Location, names: Sequence[str]) -> tuple[list[Chunk], list[str]]:
@@ -149,34 +176,15 @@ def _tar_runs(root: Location, names: Sequence[str]) -> tuple[list[Chunk], list[s
     return chunks, notes
 
 
-def images_among(root: Location, names: Sequence[str]) -> list[str]:
-    """Those with an image's extension, and those of the others that start as an image does."""
-    unsure = [name for name in names if not has_image_extension(name)]
-    answers = prefetched(root, _starts_as_image, (root / name for name in unsure))
-    others = {name for name, yes in zip(unsure, answers, strict=True) if not yes}
-    return [name for name in names if name not in others]
-
-
-def _starts_as_image(file: Location) -> bool:
-    """Whether a file begins as an image does. One that may not be read counts, so that it is reported."""
-    try:
-        return has_image_signature(file.read(32))
-    except PermissionError:
-        return True
-    except OSError:
-        # A link may lead nowhere, or back to itself.
-        if file.exists() if file.scheme else os.path.exists(file.path):
-            raise
-        return False
-
-
-def _row_groups(root: Location, tables: Tables) -> dict[str, list[Chunk] | None]:
+def _row_groups(
+    root: Location, tables: Tables, has_column: Callable[[Location, pa.Schema], bool] = has_image_column
+) -> dict[str, list[Chunk] | None]:
     """The chunks of each file, or None for one with no image column."""
 
     def chunks_of(name: str) -> list[Chunk] | None:
         partition = json.dumps(tables.files[name]) if tables.files[name] else None
         with open_parquet(root / name) as reader:
-            if not has_image_column(root / name, reader.schema_arrow):
+            if not has_column(root / name, reader.schema_arrow):
                 return None
             check_row_sizes(root / name, reader)
             chunks, first_row = [], 0
@@ -187,26 +195,6 @@ def _row_groups(root: Location, tables: Tables) -> dict[str, list[Chunk] | None]
             return chunks
 
     return dict(zip(tables.files, prefetched(root, chunks_of, tables.files), strict=True))
-
-
-def class_names(file: Location) -> Sequence[str]:
-    """The names that Hugging Face's metadata gives to a Parquet file's integer labels, if it does."""
-    schema = read_schema(file)
-    remedy = "Write the file again, with sound metadata or none."
-    try:
-        names = parse_json((schema.metadata or {}).get(b"huggingface", b"{}"))
-    except ValueError as error:
-        raise Refused(f"{file}: its huggingface metadata cannot be read as JSON ({error}). {remedy}") from error
-    for key in ("info", "features", image_columns(file, schema).label or "label", "names"):
-        names = names.get(key) if isinstance(names, dict) else None
-    if names is not None and not (isinstance(names, list) and all(isinstance(name, str | int) for name in names)):
-        raise Refused(f"{file}: its huggingface metadata has the class names {names!r:.80}, not a list. {remedy}")
-    return [str(name) for name in names or ()]
-
-
-def climbs_out(path: str) -> bool:
-    """Whether a program that took this for a file's name, on any system, could end up above its folder."""
-    return ".." in path and ".." in re.split(r"[/\\]", path)
 
 
 def paths_are_ids(source: ImageSource) -> bool:
@@ -225,7 +213,7 @@ def paths_are_ids(source: ImageSource) -> bool:
                         f'input {source.root}: the id "{row_id:.200}" is duplicated. Give each row an id of its own.'
                     )
                 ids.add(row_id)
-        elif columns.by_format:
+        elif columns.by_format or not columns.images:
             usable = False
         elif usable:
             for path in _cells(file, columns.images[0] + ".path"):
@@ -267,6 +255,10 @@ def read_chunk(root: Location, chunk: Chunk, by_path: bool = False) -> Iterator[
     A tar's member has the id that it would have as a file, were the tar a folder.
     """
     file = root / chunk.name
+    if chunk.offset is not None and not is_tar(chunk.name):
+        for row, content in enumerate(read_stack(file, chunk.first_row, chunk.rows)):
+            yield _file_entry(chunk.name, content)._replace(row=row, id=f"{chunk.name}#{chunk.first_row + row}")
+        return
     if chunk.offset is not None:
         for row, (path, content, label) in enumerate(read_samples(file, chunk.offset, chunk.rows)):
             yield Entry(row, f"{chunk.name}/{path}", content, label)
@@ -275,12 +267,15 @@ def read_chunk(root: Location, chunk: Chunk, by_path: bool = False) -> Iterator[
         yield _file_entry(chunk.name, read_image(file))
         return
     columns, of_file = image_columns(file), partition_label(chunk.partition_values())
-    for row, values in _rows(file, chunk, [*columns.images, columns.id, columns.label, columns.status]):
-        if not columns.records_failure(values):
+    rows = _rows(file, chunk, [*columns.images, columns.id, columns.label, columns.status])
+    arrays = columns.array.contents(file, chunk.group) if columns.array else repeat(None)
+    for (row, values), array in zip(rows, arrays, strict=False):
+        if array is not None or not columns.records_failure(values):
             label = values[columns.label] if columns.label else of_file
             label = label if isinstance(label, int | None) else str(label)
             name = _row_id(chunk, row, columns, values, by_path)
-            yield Entry(row, name, image_bytes(columns.image(values), file.parent), label)
+            image = columns.image(values)
+            yield Entry(row, name, image_bytes(array if image is None else image, file.parent), label)
 
 
 def image_rows(listing: Listing) -> Iterator[tuple[Chunk, int, str]]:
@@ -325,22 +320,3 @@ def _failures(file: Location, chunk: Chunk, columns: ImageColumns) -> set[int]:
         return failed
     rows = _rows(file, chunk, [*columns.images, columns.status])
     return {row for row, values in rows if columns.records_failure(values)}
-
-
-def image_bytes(image: Any, folder: Location) -> bytes:
-    """The content of a `struct<bytes, path>`. A path counts only where it stays below the Parquet file's folder."""
-    content, path = (image.get("bytes"), image.get("path")) if isinstance(image, dict) else (image, None)
-    if content is not None:
-        return content if isinstance(content, bytes) else Unreadable("its bytes are not binary. Store the image's file")
-    if not path:
-        return Unreadable("it has neither bytes nor a path")
-    if str(path).startswith(f"{IMAGES}/") and folder.name == RESULTS and (folder.parent / MANIFEST).exists():
-        folder = folder.parent  # An archive's restored files lie beside its results.
-    if not isinstance(path, str) or climbs_out(path) or not folder.holds(file := folder / posixpath.normpath(path)):
-        return Unreadable(f"its path {path!r:.200} leaves the Parquet file's folder. Move the image below that")
-    # Storage reports an impossible name as a fault of its own, which would end the job.
-    name = file.path.removeprefix(folder.path).encode()
-    possible = b"\0" not in name and len(name) <= MAX_PATH_BYTES and max(map(len, name.split(b"/"))) <= MAX_NAME_BYTES
-    if not (possible and file.is_file()):
-        return Unreadable(f"its path {path!r:.200} names no file below the Parquet file's folder")
-    return read_image(file)

@@ -15,6 +15,7 @@ from typing import Self
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
+from pipeline.data.images import npy
 from pipeline.data.images.heic import read_heic
 from pipeline.data.images.jxl import jxl_header, read_jxl
 from pipeline.data.images.page import MAX_FLOAT_PIXELS, MAX_PIXELS, CheckSize, Page, check_size
@@ -92,24 +93,11 @@ def read_image(file: Location) -> bytes:
 
 
 def read_array(file: Location) -> np.ndarray:
-    """A .npy file of real numbers, as float32. NumPy by itself allocates whatever the header claims."""
+    """A .npy file of real numbers, as float32."""
     with file.open() as stream:
-        head = io.BytesIO(stream.read(2**14))
-        try:
-            old = np.lib.format.read_magic(head) == (1, 0)
-            read_header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
-            shape, fortran, dtype = read_header(head)
-        except Exception as error:  # The header is a Python literal, and its parser can raise nearly anything.
-            raise BadRow("it is not a .npy file. Write it with numpy.save") from error
-        if dtype.kind not in "biuf":
-            raise BadRow(f"it holds values of type {dtype!s:.80}. Save real numbers")
-        if min(shape, default=1) < 1 or math.prod(shape) > MAX_ARRAY_VALUES:
-            raise BadRow(f"its shape is {list(shape)!s:.80}, and the limit is 1 to {MAX_ARRAY_VALUES:,} values")
-        size = math.prod(shape) * dtype.itemsize
-        content = stream.read_at(size, head.tell())
-    if len(content) < size:
-        raise BadRow("it is cut short. Copy it again")
-    return np.frombuffer(content, dtype).reshape(shape, order="F" if fortran else "C").astype(np.float32, order="C")
+        header = npy.Header.of(stream.read(npy.HEAD_BYTES))
+        header.check("biuf", MAX_ARRAY_VALUES)
+        return header.values(stream.read_at(header.size, header.start)).astype(np.float32, order="C")
 
 
 def has_image_extension(name: str) -> bool:
@@ -123,16 +111,21 @@ def has_image_signature(head: bytes) -> bool:
 
 def decode(content: bytes) -> np.ndarray:
     """The first page or frame, upright and at full depth, without its alpha. The content decides the format."""
+    return to_floats(first_pixels(content))
+
+
+def first_pixels(content: bytes) -> np.ndarray:
+    """What `decode` gives, in its own depth."""
     name, pages = _opened(content, False, partial(check_size, limit=MAX_FLOAT_PIXELS))
-    with _reading(name, MAX_FLOAT_PIXELS), closing(pages):
-        return to_floats(next(pages).pixels)
+    with reading(name, MAX_FLOAT_PIXELS), closing(pages):
+        return next(pages).pixels
 
 
 def decode_pages(content: bytes, check: CheckSize = check_size) -> Iterator[Page]:
     """Every page or frame, one at a time and in its own depth, with all that it has besides."""
     name, pages = _opened(content, True, check)
     while True:
-        with _reading(name, MAX_PIXELS):
+        with reading(name, MAX_PIXELS):
             page = next(pages, None)
         if page is None:
             return
@@ -186,7 +179,7 @@ def _without_warnings() -> Iterator[None]:
 
 
 @contextmanager
-def _reading(name: str | None, limit: int) -> Iterator[None]:
+def reading(name: str | None, limit: int) -> Iterator[None]:
     try:
         with _without_warnings():
             yield

@@ -5,6 +5,9 @@ import numpy as np
 from pipeline.data.images.left_out import LeftOut
 from pipeline.errors import BadRow
 
+OVERSHOOT = 0.5
+"""How far outside [0, 1] intensities may lie."""
+
 
 def in_own_depth(samples: np.ndarray, white: int) -> np.ndarray:
     """As uint8 or uint16 over their whole range, where that is exact. Otherwise as `scaled` gives them."""
@@ -18,7 +21,7 @@ def scaled(samples: np.ndarray, white: int) -> np.ndarray:
     if samples.dtype.kind == "f":
         low, high = samples.min(), samples.max()
         # Noise and ringing overshoot a little. Much more means another scale, which clamping would ruin.
-        if not (low >= -0.5 and high <= 1.5):
+        if not (low >= -OVERSHOOT and high <= 1 + OVERSHOOT):
             raise BadRow(f"its floating-point values run from {low:.4g} to {high:.4g}. Scale them to [0, 1]")
         return samples.clip(0, 1).astype(np.float32, copy=False)
     if samples.dtype.kind not in "bu" or white > 65535:

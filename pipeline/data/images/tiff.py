@@ -47,6 +47,32 @@ def read_tiff(content: bytes, whole: bool, check_size: CheckSize) -> Generator[P
             yield _page(picture, content, whole, in_pillow)
 
 
+def tiff_values(content: bytes, most: int) -> np.ndarray | None:
+    """(C, H, W): the first picture's samples as they are stored, or None if they are a palette's, inks or the like."""
+    with open_tiff(io.BytesIO(content), len(content)) as file:
+        page = first_picture(file).page
+        if _space(page) not in ("MINISBLACK", "MINISWHITE", "RGB") or page.compression == _OLD_JPEG:
+            return None
+        series = next((each for each in file.series if each.keyframe.offset == page.offset), None)
+        pages = [page] if series is None else list(series.pages)
+        # tifffile, ImageJ and OME store channels as pages, and say so. Q is tifffile's letter for an unnamed axis.
+        if series is not None and series.size > page.size and (len(series.shape) > 3 or series.axes[0] not in "CQS"):
+            raise BadRow(f"the TIFF is a stack of the shape {list(series.shape)}. Save each slice as a file")
+        if max(len(pages) * page.size, np.prod(page.chunks, dtype=float)) > most:
+            raise BadRow(f"the image holds more than the limit of {most:,} samples. Cut it into parts")
+        if series is not None and len(pages) * page.size != series.size:
+            raise ValueError("a part of it is missing")
+        pages = [each.aspage() for each in pages]
+        if any(_is_cut_short(each, content) for each in pages):
+            raise ValueError("a part of it is missing")
+        samples = np.concatenate([_samples(each) for each in pages], axis=2)
+        if samples.dtype.kind in "bu":
+            if len(pages) == 1 and tuple(page.extrasamples) in ((1,), (ALPHA,)):
+                samples = samples[..., :-1]
+            samples = _white(page) - samples if _space(page) == "MINISWHITE" else samples
+        return Page.upright(samples, page.tags.valueof("Orientation")).pixels
+
+
 def _page(picture: Picture, content: bytes, whole: bool, in_pillow: Callable[[], Image.Image]) -> Page:
     page, cover, space = picture.page, picture.cover, _space(picture.page)
     orientation, profile = page.tags.valueof("Orientation") or cover.tags.valueof("Orientation"), None

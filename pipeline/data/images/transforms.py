@@ -5,8 +5,11 @@ import math
 import numpy as np
 from PIL import Image
 
+from pipeline.errors import BadRow
+
 _REC_601_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 _GAP = 2
+_MOST_SHOWN = 4
 
 
 def white_of(samples: np.ndarray) -> int:
@@ -27,17 +30,27 @@ def with_channels(image: np.ndarray, channels: int) -> np.ndarray:
         return np.repeat(image, 3, axis=0)
     if (len(image), channels) == (3, 1):
         return np.einsum("c,chw->hw", _REC_601_LUMA, image)[None]
-    raise ValueError(f"an image of {len(image)} channels cannot be given {channels}: only 1 and 3 convert")
+    raise BadRow(f"an image of {len(image)} channels cannot be given {channels}: only 1 and 3 convert")
 
 
-def fit(image: np.ndarray, size: int) -> np.ndarray:
-    """The central square, once the short side is resized to `size` with antialiasing."""
-    height, width = image.shape[1:]
-    if height == width == size:
+def sides(size: int | tuple[int, int]) -> tuple[int, int]:
+    """Height and width."""
+    return (size, size) if isinstance(size, int) else size
+
+
+def fit(image: np.ndarray, size: int | tuple[int, int]) -> np.ndarray:
+    """The largest central part with the proportions of `size`, resized to it with antialiasing."""
+    (height, width), (new_height, new_width) = image.shape[1:], sides(size)
+    if (height, width) == (new_height, new_width):
         return image
-    side = min(height, width)
-    top, left = (height - side) // 2, (width - side) // 2
-    return resized(image, size, size, box=(left, top, left + side, top + side))
+    down, across = min(height, width * new_height / new_width), min(width, height * new_width / new_height)
+    top, left = (height - down) // 2, (width - across) // 2
+    return resized(image, new_height, new_width, box=(left, top, left + across, top + down))
+
+
+def viewable(image: np.ndarray) -> np.ndarray:
+    """An image that is neither grey nor RGB, as grey: its first channels side by side."""
+    return image if len(image) in (1, 3) else np.concatenate(list(image[:_MOST_SHOWN]), axis=1)[None]
 
 
 def resized(

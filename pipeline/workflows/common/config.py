@@ -30,7 +30,7 @@ PathOrUri = Annotated[
 MODEL = (
     "builtin:photo, models:/name@alias, models:/name/3, runs:/RUN/step-N, hf://owner/repo, a folder, or ADM weights."
 )
-IMAGES = "Images: a folder, Parquet in the Hugging Face layout, WebDataset tars, or a pattern such as data/train-*."
+IMAGES = "Images: a folder of pictures, .npy or DICOM, Parquet, WebDataset tars, or a pattern such as data/train-*."
 _INPUT_KEYS = ("input", "training", "holdout", "validation", "masks", "mask", "kernel", "overrides")
 SHOWN_FAILURES = 5
 ROWS_FAILED = 3

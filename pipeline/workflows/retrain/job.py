@@ -27,15 +27,8 @@ from pipeline.workflows.common.config import PathOrUri, Summary, started
 from pipeline.workflows.retrain.last_look import LastLook, digest_of_stamps
 from pipeline.workflows.retrain.promotion import ATTEMPT, DECISION, Decision, decide, pin_champion
 from pipeline.workflows.train.config import TrainConfig, share_or_place
-from pipeline.workflows.train.session import (
-    LATER_SETTINGS,
-    SETTINGS,
-    TrainingSession,
-    checkpoints_and_own_folder,
-    conflicting_keys,
-    find_external,
-    pin_init,
-)
+from pipeline.workflows.train.recipe import LATER_SETTINGS, SETTINGS, conflicting_keys, known_range, pin_init
+from pipeline.workflows.train.session import TrainingSession, checkpoints_and_own_folder, find_external
 
 MIN_HELD_OUT = 2
 RUN = "scorepipe.run"
@@ -131,10 +124,15 @@ def _attempt(
     stamps: str,
 ) -> tuple[Outcome, Version, LastLook]:
     """Read the images, and train a challenger unless they and the settings are those of the last attempt."""
-    start = pin_champion(session, config.name) or pin_init(config)
-    images = session.index_dataset(config, start, by_pixels=True)
+    champion = pin_champion(session, config.name)
+    start = champion or pin_init(config)
+    # Two priors can be compared only in one range.
+    units = champion.prior.card.units if champion else known_range(config, start)
+    if config.range and config.range != units:
+        log(f"The challenger keeps the champion's range, {units}. For another, choose a new name.")
+    images = session.index_dataset(config, start, units, by_pixels=True)
     if apart:
-        held_out = index_dataset(apart, False, session.plan.cores, by_pixels=True)
+        held_out = index_dataset(apart, False, session.plan.cores, by_pixels=True, units=images.units)
         training = holdout.apart_from(images, held_out)
     else:
         training, held_out = holdout.split(images, float(config.holdout))

@@ -73,7 +73,9 @@ def _errors(
 def _judge(
     session: TrainingSession, config: TrainConfig, champion: Pinned, challenger: Pinned, images: DatasetIndex
 ) -> tuple[str, Comparison | None]:
-    shapes = [(card.channels, card.size, card.patches) for card in (champion.prior.card, challenger.prior.card)]
+    shapes = [
+        (card.channels, card.size, card.patches, card.range) for card in (champion.prior.card, challenger.prior.card)
+    ]
     if shapes[0] != shapes[1]:
         return f"{champion.uri} became the champion meanwhile, and is of another size or kind.", None
     old, new = (_errors(session, config, each, images, max(shapes[0][1])) for each in (champion, challenger))

@@ -26,7 +26,9 @@ from pipeline.settings import Settings
 from pipeline.training.augmentation import Augmentation
 from pipeline.training.ema import MAX_HALF_LIFE_IMAGES
 from pipeline.training.learner import Optimiser
+from pipeline.units import Range
 from pipeline.workflows.common.config import IMAGES, PathOrUri, RayConfig, as_fraction
+from pipeline.workflows.common.sizes import TrainedSize
 
 COMPILED_STEPS = 2000
 FINE_TUNING = 10
@@ -82,11 +84,15 @@ class TrainConfig(RayConfig):
     init: PathOrUri | None = Field(
         None, description="A model to train further. It brings its network, process, prediction, size and classes."
     )
-    size: int | None = Field(
+    size: TrainedSize | None = Field(
         None,
-        ge=1,
-        le=2048,
-        description="Height and width to train at. By default the images' own, or 64 if they differ or pass 256.",
+        description="The side to train at, or height and width, as [16,24]. "
+        "By default the images' own, or 64 if they differ or pass 256.",
+    )
+    range: Range | None = Field(
+        None,
+        description="The lowest and highest value in the data's own units, such as [-1000,2000]. Others are clipped. "
+        "By default [0,1] for pictures, and measured for other data.",
     )
     patches: bool = Field(False, description="Cut random patches of that size, instead of resizing whole images.")
     conditional: bool = Field(False, description="Learn classes, from folder names or a label column.")

@@ -8,7 +8,8 @@ from pipeline.training import holdout
 from pipeline.training.dataset_index import index_dataset
 from pipeline.workflows.common.config import started
 from pipeline.workflows.train.config import TrainConfig
-from pipeline.workflows.train.session import TrainingSession, TrainSummary, conflicting_keys, find_external, pin_init
+from pipeline.workflows.train.recipe import conflicting_keys, known_range, pin_init
+from pipeline.workflows.train.session import TrainingSession, TrainSummary, find_external
 
 
 def train(config: TrainConfig) -> TrainSummary:
@@ -20,11 +21,11 @@ def train(config: TrainConfig) -> TrainSummary:
             raise Refused(f"init is {init.uri}, which brings its own {' and '.join(conflicts)}. Leave out the latter.")
         apart = find_external(config.validation, "validation")
         session = TrainingSession(config, cluster, {"validation": apart.root / apart.chunks[0].name} if apart else {})
-        images = session.index_dataset(config, init)
+        images = session.index_dataset(config, init, known_range(config, init))
         if apart:
             for note in apart.notes:
                 log(note)
-            held_out = index_dataset(apart, False, session.plan.cores)
+            held_out = index_dataset(apart, False, session.plan.cores, units=images.units)
             images = holdout.apart_from(images, held_out)
             if not len(images):
                 raise Refused(f"validation {apart.root} holds every image of input. Give other images, or a fraction.")

@@ -12,17 +12,16 @@ import ray
 
 from pipeline.configuration import to_yaml
 from pipeline.data.datasets.sources import ImageSource, find_images
+from pipeline.data.images.transforms import sides
 from pipeline.data.storage.lease import Lease
 from pipeline.data.storage.location import Location
 from pipeline.errors import Refused
-from pipeline.networks.architectures import CustomArchitecture
-from pipeline.networks.architectures.presets import PRESETS
-from pipeline.networks.prior import CARD, PriorConfig, read_card, try_network
+from pipeline.networks.prior import CARD, PriorConfig, read_card
 from pipeline.runtime.cluster.connect import Cluster
 from pipeline.runtime.console import count, duration, log
 from pipeline.runtime.places import home, persistent_path
 from pipeline.runtime.tracking import lineage, versions
-from pipeline.runtime.tracking.registry import Pinned, earlier_editions, pin
+from pipeline.runtime.tracking.registry import Pinned, earlier_editions
 from pipeline.runtime.tracking.runs import MlflowFault, Tracking
 from pipeline.training.checkpoints import Checkpoints
 from pipeline.training.dataset import TrainDataset
@@ -30,20 +29,12 @@ from pipeline.training.dataset_index import DatasetIndex, index_dataset
 from pipeline.training.learner import Hyperparameters
 from pipeline.training.logger import AsyncLogger
 from pipeline.training.loop import TrainLoopConfig
-from pipeline.training.statistics import measure_statistics
 from pipeline.training.trainer import fit
 from pipeline.training.validation import Validation
-from pipeline.version import __version__
+from pipeline.units import UNIT, ValueRange
 from pipeline.workflows.common.config import Summary
-from pipeline.workflows.train.config import COMPILED_STEPS, Network, TrainConfig
-
-MAX_OWN_SIZE, FALLBACK_SIZE = 256, 64
-SETTINGS = frozenset(
-    {"size", "patches", "conditional", "batch_size", "network", "sde", "prediction", "loss", "seed"}
-    | {"optimiser", "learning_rate"}
-)
-"""The keys that a run's weights depend on, besides its data, its start and its length."""
-LATER_SETTINGS = frozenset({"dropout", "ema_half_life", "augment", "noise"})
+from pipeline.workflows.train.config import COMPILED_STEPS, TrainConfig
+from pipeline.workflows.train.recipe import channels_of, new_card, resolved, run_settings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,24 +126,29 @@ class TrainingSession:
             self.plan.gpu and long if config.compile == "auto" else config.compile,
         )
 
-    def index_dataset(self, config: TrainConfig, init: Pinned | None, by_pixels: bool = False) -> DatasetIndex:
+    def index_dataset(
+        self, config: TrainConfig, init: Pinned | None, units: ValueRange | None, by_pixels: bool = False
+    ) -> DatasetIndex:
         classes = init.prior.card.classes if init else None
         conditional = bool(classes) if init else config.conditional
-        images = index_dataset(self._source, conditional, self.plan.cores, classes, by_pixels)
+        images = index_dataset(self._source, conditional, self.plan.cores, classes, by_pixels, units)
         if lost := len(images.failures):
             told = "{} cannot be read, such as {}: {}".format(count(lost, "image"), *images.failures[0]).rstrip(".")
             # Training on what is left would cost as much as on all, and the result could become the champion.
             if lost > len(images) and unreadable(config, images)["too_many_failed"]:
                 raise Refused(f"{told}. That is most of input. Fix them, or raise max_failed_rows.")
             log(f"{told}. Going on with the rest.")
+        images.survey.check(images.units)
+        for note in images.survey.notes(images.units):
+            log(note)
         return images
 
     def _named(
         self, config: TrainConfig, images: DatasetIndex, init: Pinned | None
     ) -> tuple[str, TrainConfig, dict[str, Any]]:
         """The run's name, its config with nothing left open, and the settings that its weights depend on."""
-        config = _resolved(self._continued(config), images, init)
-        settings = _settings(config) | {"dataset": images.digest} | ({"init": init.digest} if init else {})
+        config = resolved(self._continued(config), images, init)
+        settings = run_settings(config) | {"dataset": images.digest} | ({"init": init.digest} if init else {})
         digest = hashlib.sha256(json.dumps([settings, config.steps], sort_keys=True).encode()).hexdigest()
         name = config.run or f"{config.name}-{digest[:10]}"
         return name, config.model_copy(update={"run": name}), settings
@@ -178,6 +174,8 @@ class TrainingSession:
         """Start the run, resume it, or find it done. `tags` go on its version, as that is made."""
         init = self.as_begun(init, lambda edition: self._named(config, images, edition)[0])
         name, config, settings = self._named(config, images, init)
+        assert config.size is not None
+        shape = channels_of(config, images, held_out, init), *sides(config.size)
         checkpoints = Checkpoints(self.root / name)
         checkpoints.earlier_run(settings)
 
@@ -200,10 +198,8 @@ class TrainingSession:
                 if start < config.steps:
                     resuming = f", from step {start:,}" if start else ""
                     held = f", and {len(held_out):,} for validation" if len(held_out) else ""
-                    data = f"{count(len(images), 'image')} at size {config.size}{held}"
+                    data = f"{count(len(images), 'image')} {_described(shape, images.units)}{held}"
                     log(f"Run {name}: {data}, on {self.plan}{resuming}.")
-                    channels = init.prior.card.channels if init else int(images.shapes[:, 0].max())
-                    shape = channels, settings["size"], settings["size"]
                     dataset = TrainDataset(
                         images,
                         shape,
@@ -215,7 +211,7 @@ class TrainingSession:
                     card = (
                         read_card(checkpoints.read(start, (CARD,))[CARD], CARD)
                         if start
-                        else _card(config, dataset, init)
+                        else new_card(config, dataset, init)
                     )
                     loop_config = self._loop_config(config, card, start, init, held_out, checkpoints, lease)
                     examples = (config.steps - start) * config.batch_size
@@ -244,6 +240,13 @@ class TrainingSession:
         )
 
 
+def _described(shape: tuple[int, int, int], units: ValueRange) -> str:
+    channels, height, width = shape
+    size = f"at size {height if height == width else [height, width]}"
+    size = size if channels in (1, 3) else f"of {channels:,} channels {size}"
+    return size if units == UNIT else f"{size} in the range {units}"
+
+
 def checkpoints_and_own_folder(config: TrainConfig) -> tuple[Location, Location]:
     """The second holds all that the job writes, and is never read as input."""
     if config.checkpoints:
@@ -264,94 +267,3 @@ def unreadable(config: TrainConfig, *parts: DatasetIndex) -> dict[str, Any]:
     failures = tuple(failure for part in parts for failure in part.failures)
     tolerated = config.tolerates(len(failures), sum(map(len, parts)) + len(failures))
     return {"failed": len(failures), "failures": failures, "too_many_failed": not tolerated}
-
-
-def _brought(card: PriorConfig) -> dict[str, Any]:
-    """The keys that a prior settles when it is trained further. A network that `train` cannot name is None."""
-    presets = [Network(preset=name) for name, network in PRESETS.items() if network == card.network]
-    return {
-        "network": card.network if isinstance(card.network, CustomArchitecture) else next(iter(presets), None),
-        "sde": card.sde,
-        "prediction": card.prediction,
-        "size": max(card.size),
-        "patches": card.patches,
-        "conditional": bool(card.classes),
-    }
-
-
-def conflicting_keys(config: TrainConfig, card: PriorConfig) -> list[str]:
-    """The keys that were set to something other than this prior has, or can take."""
-    given, brought = config.model_fields_set, _brought(card)
-    plain = isinstance(config.network, Network) and config.network == Network(preset=config.network.preset)
-    if brought.pop("network") is None and plain:
-        given = given - {"network"}
-    conflicts = ["network"] if "network" in given and config.architecture() != card.network else []
-    conflicts += [key for key, value in brought.items() if key in given and getattr(config, key) not in (value, None)]
-    conflicts += ["noise"] if config.noise.total() and not card.network.takes_profile() else []
-    return conflicts + (["augment.scale"] if config.augment.scale != (1, 1) and not card.patches else [])
-
-
-def pin_init(config: TrainConfig) -> Pinned | None:
-    """The prior that `init` names. Keys that suit only an earlier edition of a built-in prior choose that edition."""
-    init = pin(config.init) if config.init else None
-    if init and (conflicts := conflicting_keys(config, init.prior.card)):
-        for edition in earlier_editions(init):
-            if not conflicting_keys(config, edition.prior.card):
-                log(f"{init.uri} now has another {' and '.join(conflicts)}, so this run starts from {edition.uri}.")
-                return edition
-    return init
-
-
-def _resolved(config: TrainConfig, images: DatasetIndex, init: Pinned | None) -> TrainConfig:
-    if init:
-        brought = _brought(init.prior.card)
-        # Trained on white noise alone, a prior would forget the rest.
-        noise = config.noise if "noise" in config.model_fields_set else init.prior.card.noise
-        config = config.model_copy(update=brought | {"network": brought["network"] or Network(), "noise": noise})
-    elif (config.patches or config.noise.total()) and config.leaves_preset_open():
-        network = config.network.model_copy(update={"preset": "photo" if config.noise.total() else "patch"})
-        config = config.model_copy(update={"network": network})
-    sides = images.shapes[:, 1:]
-    own = int(sides.min()) if (sides == sides[0]).all() and not config.patches else FALLBACK_SIZE
-    size = config.size or (own if own <= MAX_OWN_SIZE else FALLBACK_SIZE)
-    loss = config.loss or ("edm" if config.sde.kind == "edm" else "gamma_squared")
-    return config.model_copy(update={"size": size, "loss": loss, "learning_rate": config.rate(bool(init))})
-
-
-def _settings(config: TrainConfig) -> dict[str, Any]:
-    """What names a run. Keys that format 1 lacked count only where they differ from their defaults."""
-    settings = config.model_dump(mode="json", include=set(SETTINGS))
-    settings["network"] = config.network.model_dump(mode="json", exclude_none=True)
-    return settings | config.model_dump(mode="json", include=set(LATER_SETTINGS), exclude_defaults=True)
-
-
-def _card(config: TrainConfig, dataset: TrainDataset, init: Pinned | None) -> PriorConfig:
-    data = measure_statistics(dataset)
-    provenance = {"run": config.run, "dataset": dataset.index.digest, "version": __version__}
-    if init:
-        card = init.prior.card
-        # The network's scaling was learned with the first deviation, so that stays.
-        data = data.model_copy(update={"std": card.data.std})
-        return card.model_copy(
-            update={
-                "size": dataset.shape[1:],
-                "data": data,
-                "noise": config.noise,
-                "provenance": provenance | {"init": init.label},
-            }
-        )
-    card = PriorConfig(
-        network=config.architecture(),
-        sde=config.sde,
-        prediction=config.prediction,
-        channels=dataset.shape[0],
-        size=dataset.shape[1:],
-        patches=config.patches,
-        classes=dataset.index.classes,
-        data=data,
-        noise=config.noise,
-        provenance=provenance,
-    )
-    if isinstance(card.network, CustomArchitecture):
-        try_network(card)
-    return card
