@@ -13,7 +13,7 @@ OTHER_SIZE, POOR_FIT = "other_size_than_prior", "poor_fit"
 DAMAGE_LEFT, DETAIL_AT_RISK = "damage_seen_and_left", "detail_may_be_lost"
 MOST_RESIDUAL = 1.5
 _UNSEEN_MISFIT = 1.5 / 255
-"""An RMS misfit below this is rounding, however little noise was declared."""
+"""An RMS misfit below this, over `Problem.scale`, is rounding, however little noise was declared."""
 
 
 class Fit(NamedTuple):
@@ -21,13 +21,14 @@ class Fit(NamedTuple):
 
     squared_misfit: Tensor
     variance: Tensor
-    count: Tensor  # type: ignore[assignment]
+    squared_scale: Tensor
 
     @classmethod
     def of(cls, problem: Problem, x: Tensor, part: tuple[Any, ...] = (...,)) -> "Fit":
         """`part` is an index into y."""
         terms = problem.misfit(x).square_(), problem.seen(problem.variance(problem.y)), problem.observed
-        return cls(*(row_sum(each[part]).flatten() for each in terms))
+        squared_misfit, variance, count = (row_sum(each[part]).flatten() for each in terms)
+        return cls(squared_misfit, variance, count * problem.scale.flatten().square())
 
     @classmethod
     def total(cls, parts: list["Fit"]) -> "Fit":
@@ -39,6 +40,6 @@ class Fit(NamedTuple):
 
     def flags(self, x_shape: Shape, card: PriorConfig) -> list[list[str]]:
         """Each row's flags: whether the result fits its measurement poorly, and whether its size suits the prior."""
-        poor = self.squared_misfit > (MOST_RESIDUAL**2 * self.variance).maximum(self.count * _UNSEEN_MISFIT**2)
+        poor = self.squared_misfit > (MOST_RESIDUAL**2 * self.variance).maximum(self.squared_scale * _UNSEEN_MISFIT**2)
         size = [] if card.patches or tuple(x_shape[1:]) == card.size else [OTHER_SIZE]
         return [[POOR_FIT] * each + size for each in poor.tolist()]

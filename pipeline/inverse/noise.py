@@ -49,7 +49,7 @@ class Gaussian(Noise):
     """White noise of one standard deviation everywhere."""
 
     kind: Literal["gaussian"] = "gaussian"
-    sigma: float = Field(ge=0, le=1e6, description=_SIGMA)
+    sigma: float = Field(ge=0, le=1e12, description=_SIGMA)
 
     is_white: ClassVar[bool] = True
 
@@ -151,7 +151,7 @@ class PoissonGaussian(Noise):
 
     kind: Literal["poisson_gaussian"] = "poisson_gaussian"
     peak: float = Field(ge=1e-6, le=1e12, description=_PEAK)
-    sigma: float = Field(ge=0, le=1e6, description=_SIGMA)
+    sigma: float = Field(ge=0, le=1e12, description=_SIGMA)
 
     def corrupt(self, clean: Tensor, generator: "Generator") -> Tensor:
         return Gaussian(sigma=self.sigma).corrupt(Poisson(peak=self.peak).corrupt(clean, generator), generator)

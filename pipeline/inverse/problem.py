@@ -15,12 +15,14 @@ from pipeline.inverse.operators.base import Operator, Shape, Tensors
 from pipeline.inverse.operators.identity import Identity
 
 NOISE_FLOOR = 1e-3
-"""Less noise than this counts as this much. It is about the error of rounding to 8 bits."""
+"""Less noise than this, over `Problem.scale`, counts as this much. It is about the error of rounding to 8 bits."""
 
 Linearity = Literal["linear", "constant_jacobian", "nonlinear"]
 """An operator of constant Jacobian is linear but for an offset, or for rounding as JPEG's."""
 
 _POWER_ITERATIONS = 12
+_UNIT_SCALE = 1e-3
+"""A measured scale this near to 1 is 1, but for rounding."""
 
 
 def row_sum(values: Tensor) -> Tensor:
@@ -90,9 +92,22 @@ class Problem:
     def misfit(self, x: Tensor) -> Tensor:
         return self.seen(self.y - self.predict(x))
 
+    @cached_property
+    def scale(self) -> Tensor:
+        """The size in y of one unit of intensity, shaped to broadcast against y. It grows in proportion to A.
+
+        Every threshold on noise or misfit is a multiple of it, so that the units of y do not matter. Unless the
+        operator states it, it is the RMS measurement of a white image, or of a random one if that is larger.
+        """
+        if (stated := self.operator.intensity_scale(self.x_shape)) is not None:
+            return like_rows(self.y.new_full((len(self.y),), stated), self.y)
+        images = self.blank() + 1, torch.special.ndtr(self._probes()[0])
+        scale = torch.fmax(*(self.mean(self.predict(x).detach().square()) for x in images)).sqrt()
+        return torch.where(scale.isfinite() & (scale > 0) & ((scale - 1).abs() > _UNIT_SCALE), scale, 1)
+
     def variance(self, signal: Tensor) -> Tensor:
         """The variance of each measured value's noise, given the noise-free `signal`."""
-        return self.noise.variance(self.seen(signal)).clamp_min(NOISE_FLOOR**2)
+        return self.noise.variance(self.seen(signal)).maximum((NOISE_FLOOR * self.scale).square())
 
     def residual(self, x: Tensor) -> Tensor:
         """(B,): the RMS misfit over the RMS noise level. The true image has about 1."""
@@ -115,8 +130,9 @@ class Problem:
             unit = direction / row_norm(direction)
             length = 0.01 / unit.abs().amax(dim=(1, 2, 3), keepdim=True).clamp_min(1e-6)
             change = self.predict(x.detach() + length * unit) - centre.detach()
-            direction = torch.autograd.grad(centre, x, change, retain_graph=True)[0] / length
-        return like_rows(row_norm(direction), self.y)
+            # The norm squares |A|² again, which fp32 could not hold for a very large or small A.
+            direction = torch.autograd.grad(centre, x, change / self.scale.square(), retain_graph=True)[0] / length
+        return like_rows(row_norm(direction), self.y) * self.scale.square()
 
     def derivative(self, at: Tensor, along: Tensor) -> Tensor:
         """A's Jacobian, as autograd has it, times `along`."""

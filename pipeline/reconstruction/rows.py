@@ -94,15 +94,16 @@ def _operator(damage: Damage) -> Operator:
 
 def _estimated_noise(problem: Problem) -> tuple[Noise, float]:
     """As in an archive. Where that estimator can measure nothing, as in a tiny picture, a coarser one is used."""
-    y = problem.y[0]
+    scale = problem.scale.item()
+    y = problem.y[0] / scale
     if y.ndim in (2, 3):
         picture, observed = _picture(y), _picture(problem.observed[0]).all(dim=0)
         if y.ndim == 3 and len(y) <= _MOST_CHANNELS:
             found = find_noise(picture, Damage(problem.operator, {"mask": observed}, None, y.device))
             if found and found.damage.noise and (found.confidence or found.damage.noise != Gaussian(sigma=0)):
-                return found.damage.noise, found.confidence
+                return found.damage.noise.times(scale), found.confidence
         if noise := median_noise(picture, observed):
-            return noise, 0.0
+            return noise.times(scale), 0.0
     raise BadRow(
         f"the noise cannot be estimated from y of the shape {list(y.shape)}, since that needs a picture with "
         "neighbouring pixels. Give its standard deviation, such as noise=0.02."

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 MAX_PADDED_VALUES = 2**27
 _DECLARATIONS = frozenset(
     {"pixelwise", "mixes_channels", "copies_pixels", "is_modulus", "transfer", "frequency_response", "reach"}
+    | {"intensity_scale"}
 )
 
 Shape = tuple[int, ...]
@@ -71,6 +72,10 @@ class Operator(Extensible):
     def is_modulus(self) -> bool:
         """Whether y is the centred modulus of the zero-padded image's orthonormal FFT, which RAAR can invert."""
         return False
+
+    def intensity_scale(self, x_shape: Shape) -> float | None:
+        """The size in y of one unit of intensity, to which noise levels are compared. None has it measured."""
+        return 1.0 if self.copies_pixels() or self.is_modulus() else None
 
     def transfer(self, tensors: Tensors, like: Tensor) -> Tensor | None:
         """A's squared frequency response in the DCT of images `like`, as (B or 1, 1, H, W), or None if unknown.

@@ -1,6 +1,7 @@
 """Conditioning for operators that are not linear."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -24,6 +25,10 @@ class _LinearPart(Problem):
 
     def predict(self, x: Tensor) -> Tensor:
         return self.whole.derivative(self.blank() + 0.5, x)
+
+    @cached_property
+    def scale(self) -> Tensor:
+        return self.whole.scale
 
     def variance(self, signal: Tensor) -> Tensor:
         # Shot noise follows the whole signal, with the offset that y has lost here.

@@ -1,8 +1,8 @@
 """Every number that `auto` chooses by or runs with. `python -m benchmarks.ablation` measures what each choice gains.
 
-A sigma is the denoiser's noise level, on [-1, 1]. A noise is the measurement's standard deviation, on [0, 1]. A pair of
-sigmas is the first and the last of a stage. The limits of the inner solves, which DiffPIR shares, are in
-`conditioning.py` and `nonlinear.py`. After a change here, raise `PLAN_VERSION`.
+A sigma is the denoiser's noise level, on [-1, 1]. A noise is the measurement's standard deviation, over
+`Problem.scale`. A pair of sigmas is the first and the last of a stage. The limits of the inner solves, which DiffPIR
+shares, are in `conditioning.py` and `nonlinear.py`. After a change here, raise `PLAN_VERSION`.
 """
 
 # Which stages a row gets.

@@ -103,7 +103,8 @@ def _wiener_filter(context: StageContext) -> WienerFilter:
     power = power_like(context.prior.spectrum or natural_spectrum(channels), halved(height, width))
     variance = on_fft_grid((2 * noise.sigma) ** 2 * noise.power(halved(*measured)), *measured)
     response = response.expand(len(y), 1, -1, -1)
-    return WienerFilter(response, factor, on_fft_grid(power, height, width), variance.clamp_min(ROUNDING_STD**2))
+    variance = variance.maximum((ROUNDING_STD * problem.scale).square())
+    return WienerFilter(response, factor, on_fft_grid(power, height, width), variance)
 
 
 def _periodic(images: Tensor, size: torch.Size) -> Tensor:

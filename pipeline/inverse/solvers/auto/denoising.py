@@ -76,15 +76,16 @@ class DenoiseMeasurement(Nested):
 
     name: ClassVar[str] = "denoise_measurement"
     noise_left: float
+    scale: float = 1.0
+    """y is a picture on [0, 1] once it is divided by this."""
 
     def __call__(self, context: StageContext, x: Tensor) -> Tensor:
         problem = context.problem
-        y = torch.where(problem.observed, problem.y, problem.mean(problem.y))
+        y = torch.where(problem.observed, problem.y, problem.mean(problem.y)) / self.scale
         grey = y.shape[1] != problem.x_shape[0]
-        y = self.execute(
-            replace(context, denoiser=GreyAsColour(context.denoiser)) if grey else context, problem.as_denoising(y)
-        )
-        context.problem = replace(problem, y=y, noise=Gaussian(sigma=self.noise_left))
+        picture = replace(problem.as_denoising(y), noise=problem.noise.times(1 / self.scale))
+        y = self.execute(replace(context, denoiser=GreyAsColour(context.denoiser)) if grey else context, picture)
+        context.problem = replace(problem, y=self.scale * y, noise=Gaussian(sigma=self.scale * self.noise_left))
         return y
 
 

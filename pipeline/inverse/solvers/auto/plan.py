@@ -35,6 +35,7 @@ class RowFacts:
     y_shape: tuple[int, ...]
     x_shape: tuple[int, ...]
     noise: Noise
+    """If it is Gaussian, its sigma is over `scale`, as the constants are."""
     linearity: Linearity
     copies_pixels: bool
     fourier_modulus: bool
@@ -44,6 +45,8 @@ class RowFacts:
     """The fraction of y that is not observed. It is left at 0 where no plan depends on it."""
     clipped: bool
     """Whether y was cut off at black and white, as a file's is: it reaches 0 or 1, and passes neither."""
+    scale: float
+    """See `Problem.scale`."""
 
     def generality(self) -> tuple[int, float, bool]:
         """A sort key: when a batch must share one plan, the row with the highest key determines it."""
@@ -58,16 +61,25 @@ def row_facts(problem: Problem, draws: bool) -> list[RowFacts]:
         if (observed := operator.observed(y, problem.tensors)) is not None:
             observed = observed[(None,) * (y.ndim - observed.ndim)]
             missing = (observed == 0).reshape(len(observed), -1).float().mean(dim=1).expand(len(y)).tolist()
-            y = torch.where(problem.observed, y, 0.5)
+            y = torch.where(problem.observed, y, problem.scale / 2)
         low, high = y.reshape(len(y), -1).aminmax(dim=1)
-        clipped = ((low >= 0) & (high <= 1) & ((low == 0) | (high == 1))).tolist()
+        white = problem.scale.flatten()
+        clipped = ((low >= 0) & (high <= white) & ((low == 0) | (high == white))).tolist()
     zero = y.new_zeros(1)
     convolves = can_be_cut(problem) and operator.frequency_response(problem.tensors, zero, zero) is not None
     shapes, declared = (tuple(y.shape[1:]), tuple(problem.x_shape)), (operator.copies_pixels(), operator.is_modulus())
+    scales = problem.scale.flatten().tolist()
     return [
-        RowFacts(*shapes, problem.noise, linearity, *declared, convolves, fraction, cut)
-        for linearity, fraction, cut in zip(problem.linearity, missing, clipped, strict=True)
+        RowFacts(*shapes, _over(problem.noise, scale), linearity, *declared, convolves, fraction, cut, scale)
+        for linearity, fraction, cut, scale in zip(problem.linearity, missing, clipped, scales, strict=True)
     ]
+
+
+def _over(noise: Noise, scale: float) -> Noise:
+    """Rounding keeps a sigma that equals one of the constants on the same side of it at every scale."""
+    if scale == 1 or (gaussian := noise.as_gaussian()) is None:
+        return noise
+    return gaussian.model_copy(update={"sigma": float(f"{gaussian.sigma / scale:.4g}")})
 
 
 @dataclass(frozen=True)
@@ -98,7 +110,7 @@ class Planner:
         elif gaussian and self._denoises_first(row, gaussian):
             left = Gaussian(sigma=constants.GRAIN_LEFT * gaussian.sigma)
             method, rest = self._invert(replace(row, noise=left), self.steps)
-            stages = (DenoiseMeasurement(self._denoise(row, gaussian), left.sigma), *rest)
+            stages = (DenoiseMeasurement(self._denoise(row, gaussian), left.sigma, row.scale), *rest)
         else:
             method, stages = self._invert(row, self.steps)
         used: Details = {"method": method, "passes": self._passes(gaussian), "sharpen": False}
@@ -210,7 +222,8 @@ class Planner:
     def _sharpened(self, row: RowFacts, steps: int) -> Stages:
         later = min(constants.DETAIL_STEPS, steps * constants.DETAIL_STEPS // 10)
         # Shot noise is judged at mid-grey. An operator that is not linear may add errors of its own.
-        variance = row.noise.variance(torch.tensor(0.5, dtype=torch.float64)).item()
+        scale = 1.0 if row.noise.as_gaussian() else row.scale
+        variance = row.noise.variance(torch.tensor(scale / 2, dtype=torch.float64)).item() / scale**2
         faint = row.linearity == "linear" and variance <= constants.FAINT_NOISE**2
         sigmas = constants.FAINT_MEAN_SIGMAS if faint else constants.MEAN_SIGMAS
         mean = JacobianMean(steps - later, *sigmas, constants.MAX_JACOBIAN_STEP)
