@@ -63,7 +63,10 @@ def checked_problem(
 def check_tensors(operator: Operator, tensors: Tensors) -> None:
     for name in operator.needs():
         if name not in tensors:
-            raise BadRow(f"the operator {operator.kind} needs the column {name}, which this row lacks.")
+            raise BadRow(
+                f"the operator {operator.kind} needs the column {name}, which this row lacks. "
+                f"It counts only beside {name}_shape."
+            )
     for name, values in tensors.items():
         if not values.isfinite().all():
             raise BadRow(f"{name} holds values that are null or not finite.")

@@ -38,6 +38,8 @@ LINEAR = {
     "camera": chain("motion_blur", "downsample", "random_mask", "bayer"),
     "mri": "mri",
 }
+SCANNERS = {operators.Radon, operators.MulticoilMri}
+"""Their measurements are not pictures, so `test_scanners.py` holds them to these promises."""
 NONLINEAR = {
     "saturation": "saturation",
     "jpeg": {"kind": "jpeg", "quality": 20},
@@ -74,7 +76,7 @@ def value_and_gradient(operator, x, tensors):
 
 def test_these_tests_reach_every_kind():
     exported = [getattr(operators, name) for name in operators.__all__ if name not in ("AnyOperator", "Operator")]
-    assert {type(operator) for operator in OPERATORS.values()} == {*exported, Mri}
+    assert {type(operator) for operator in OPERATORS.values()} | SCANNERS == {*exported, Mri}
 
 
 @pytest.mark.parametrize("name", LINEAR)

@@ -10,6 +10,8 @@ from pipeline.inverse.operators.fourier import FourierMagnitude
 from pipeline.inverse.operators.identity import Identity
 from pipeline.inverse.operators.jpeg import Jpeg
 from pipeline.inverse.operators.mask import Mask
+from pipeline.inverse.operators.multicoil_mri import MulticoilMri
+from pipeline.inverse.operators.radon import Radon
 from pipeline.inverse.operators.saturation import Saturation
 
 __all__ = [
@@ -25,7 +27,9 @@ __all__ = [
     "Jpeg",
     "Mask",
     "MotionBlur",
+    "MulticoilMri",
     "Operator",
+    "Radon",
     "RandomMask",
     "Saturation",
 ]

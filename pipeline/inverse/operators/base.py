@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 MAX_PADDED_VALUES = 2**27
 _DECLARATIONS = frozenset(
     {"pixelwise", "mixes_channels", "copies_pixels", "is_modulus", "transfer", "frequency_response", "reach"}
-    | {"intensity_scale"}
+    | {"intensity_scale", "plain_reconstruction"}
 )
 
 Shape = tuple[int, ...]
@@ -36,6 +36,12 @@ class Operator(Extensible):
 
     columns: ClassVar[tuple[str, ...]] = ()
     """The tensor columns that this kind may read."""
+
+    complex_columns: ClassVar[tuple[str, ...]] = ()
+    """Those of `y` and the columns whose first axis holds real and imaginary parts. In Python they may be complex."""
+
+    y_axes: ClassVar[int] = 3
+    """The most axes of one row's y. In Python, a y with more is a batch."""
 
     pixelwise: ClassVar[bool] = False
     """Whether each measured pixel depends on the same pixel of x alone, so that a hole before it stays a hole."""
@@ -76,6 +82,13 @@ class Operator(Extensible):
     def intensity_scale(self, x_shape: Shape) -> float | None:
         """The size in y of one unit of intensity, to which noise levels are compared. None has it measured."""
         return 1.0 if self.copies_pixels() or self.is_modulus() else None
+
+    def plain_reconstruction(self, y: Tensor, x_shape: Shape, tensors: Tensors) -> Tensor:
+        """Where y is no picture: the images (B, C, H, W) that the field's usual method makes of it, with no prior."""
+        raise NotImplementedError
+
+    def has_plain_reconstruction(self) -> bool:
+        return type(self).plain_reconstruction is not Operator.plain_reconstruction
 
     def transfer(self, tensors: Tensors, like: Tensor) -> Tensor | None:
         """A's squared frequency response in the DCT of images `like`, as (B or 1, 1, H, W), or None if unknown.

@@ -104,7 +104,7 @@ class Chain(Operator):
         for operator in self.operators:
             own = operator.transfer(tensors, x)
             # Holes that are mixed with their neighbours spread each frequency over all the others.
-            if own is None or (holes and not operator.pixelwise):
+            if own is None or (holes and not operator.pixelwise) or operator.has_plain_reconstruction():
                 return None
             own = own.expand(-1, -1, *x.shape[2:])
             total = total * functional.pad(own, (0, like.shape[3] - x.shape[3], 0, like.shape[2] - x.shape[2]))

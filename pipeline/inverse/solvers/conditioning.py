@@ -63,6 +63,8 @@ def measurement_noise(variance: Tensor, noise: NoiseSource) -> Tensor:
 def _is_subsampled(problem: Problem) -> bool:
     """Whether y is a picture with holes, or with fewer pixels than the image."""
     y, (channels, height, width) = problem.y, problem.x_shape
+    if problem.operator.has_plain_reconstruction():
+        return False
     if y.ndim != 4 or y.shape[1] > channels or y.shape[2] > height or y.shape[3] > width:
         return False
     return y.shape[2:] != (height, width) or problem.operator.observed(y, problem.tensors) is not None

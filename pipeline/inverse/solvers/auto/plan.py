@@ -39,6 +39,8 @@ class RowFacts:
     linearity: Linearity
     copies_pixels: bool
     fourier_modulus: bool
+    indirect: bool
+    """Whether y is no picture, but has a plain reconstruction, as a sinogram does."""
     convolves: bool
     """Whether y is a convolution of the image, or every n-th pixel of one."""
     missing: float
@@ -67,7 +69,8 @@ def row_facts(problem: Problem, draws: bool) -> list[RowFacts]:
         clipped = ((low >= 0) & (high <= white) & ((low == 0) | (high == white))).tolist()
     zero = y.new_zeros(1)
     convolves = can_be_cut(problem) and operator.frequency_response(problem.tensors, zero, zero) is not None
-    shapes, declared = (tuple(y.shape[1:]), tuple(problem.x_shape)), (operator.copies_pixels(), operator.is_modulus())
+    shapes = tuple(y.shape[1:]), tuple(problem.x_shape)
+    declared = operator.copies_pixels(), operator.is_modulus(), operator.has_plain_reconstruction()
     scales = problem.scale.flatten().tolist()
     return [
         RowFacts(*shapes, _over(problem.noise, scale), linearity, *declared, convolves, fraction, cut, scale)
@@ -131,7 +134,7 @@ class Planner:
         """Whether the denoiser can take y itself: a picture with channels and a noise level that it knows."""
         noise = row.noise.as_gaussian()
         channels = {row.x_shape[0], 1} if self.prior.patches and row.x_shape[0] == 3 else {row.x_shape[0]}
-        picture = len(row.y_shape) == 3 and row.y_shape[0] in channels
+        picture = len(row.y_shape) == 3 and row.y_shape[0] in channels and not row.indirect
         picture = picture and not row.fourier_modulus and math.prod(row.y_shape) <= math.prod(row.x_shape)
         return bool(noise and picture and _denoiser_sigma(noise) <= self.prior.sde.sigma_span[1])
 
