@@ -49,6 +49,12 @@ class Page:
         metadata = (metadata or Metadata()).upright(orientation)
         return cls(_upright(pixels, orientation), bits, extra, kinds, metadata, infrared)
 
+    def infrared_plane(self) -> np.ndarray | None:
+        """(H, W): the infrared page, or the fourth channel of an RGBI scan, which is an extra one that is not alpha."""
+        if self.infrared is not None:
+            return self.infrared[0]
+        return self.extra[0] if self.extra is not None and self.kinds[:1] == (0,) else None
+
     def showing(self, pixels: np.ndarray) -> Self:
         """This page with new pixels. Its resolution is scaled, so that its printed size stays the same."""
         (channels, height, width), (_, new_height, new_width) = self.pixels.shape, pixels.shape
