@@ -1,0 +1,1 @@
+"""The simulator that scripts/train_dust.py learns from."""
