@@ -192,4 +192,5 @@ class ImageRestorer:
         damage = Damage(self.operator, tensors | mask, self.noise, device)
         if page is None:
             return damage
-        return replace(damage, infrared=None if page.infrared is None else torch.from_numpy(page.infrared[0]))
+        infrared = page.infrared_plane()
+        return replace(damage, infrared=None if infrared is None else torch.from_numpy(infrared))

@@ -5,12 +5,14 @@ from collections.abc import Callable, Collection, Sequence
 from torch import Tensor
 
 from pipeline.inverse.estimators.base import AnyEstimator, Damage, Estimate, Estimator
+from pipeline.inverse.estimators.dust import find_dust
 from pipeline.inverse.estimators.noise import find_noise
 from pipeline.inverse.windows import to_floats
 
 __all__ = ["ESTIMATORS", "AnyEstimator", "Damage", "Estimate", "Estimator", "estimate", "estimate_with"]
 
 ESTIMATORS: dict[str, Callable[[Tensor, Damage], Estimate | None]] = {
+    "dust": find_dust,
     "noise": find_noise,
 }
 """They run in this order, and each sees what those before it found: dust is not taken for noise, nor noise for detail.
