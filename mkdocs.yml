@@ -17,6 +17,7 @@ nav:
       - Training a prior: training.md
       - Evaluating a prior: evaluation.md
       - Retraining on a schedule: retraining.md
+      - Uncertainty: uncertainty.md
       - Plugins: plugins.md
       - Using GPUs: gpus.md
       - Running on a cluster: operations.md

@@ -24,6 +24,8 @@ LABELS = {
     "ssim": ("SSIM", ""),
     "residual": ("residual", ""),
     "estimated_noise": ("estimated noise", ""),
+    "coverage": ("coverage", ""),
+    "interval_width": ("interval width", ""),
     "denoising_error": ("denoising error", ""),
     "bits_per_dimension": ("bits per dimension", ""),
     "frechet_distance": ("Fréchet distance", ""),
@@ -38,7 +40,7 @@ LABELS = {
 LISTED_FAILURES = 200
 MAX_GROUPS = 24
 WORST = 6
-_ROW_METRICS = ("psnr", "measurement_psnr", "ssim", "residual", "estimated_noise")
+_ROW_METRICS = ("psnr", "measurement_psnr", "ssim", "residual", "estimated_noise", "coverage", "interval_width")
 
 Row = dict[str, Any]
 
@@ -106,7 +108,7 @@ def read_findings(store: RowStore, shown: int, damaged: Mapping[str, str] | None
         details = json.loads(row.pop("details"))
         group = _group(details) if "operator" in details else ""
         group = group if group in sizes or len(sizes) < MAX_GROUPS else "others"
-        row |= {name: details.get(name) for name in ("measurement_psnr", "estimated_noise")} | {"group": group}
+        row |= {name: details.get(name) for name in _ROW_METRICS if name not in row} | {"group": group}
         sizes[group] += 1
         for lost in details.get("left_out", ()):
             left_out[lost] += 1

@@ -41,6 +41,8 @@ class Solution:
     """The method, the settings and the plan. Where rows' plans differ, `rows` has each one's by its id."""
     spread: Tensor | None = None
     """(B, C, H, W): the standard deviation of several samples, whose mean is x."""
+    draws: Tensor | None = None
+    """(B, samples, C, H, W) on the CPU, with `keep_draws`."""
 
     def details_of(self, row_id: str | int) -> Details:
         rows = self.details.get("rows")
@@ -59,6 +61,7 @@ def solve(
     tile: int | None = None,
     label: str | None = None,
     on_progress: OnProgress = lambda fraction: None,
+    keep_draws: bool = False,
 ) -> Solution:
     """Each row's result depends on that row, its id and the seed alone.
 
@@ -71,7 +74,7 @@ def solve(
         )
     if samples < 1:
         raise ValueError(f"samples is {samples}. It should be at least 1.")
-    job = SolveJob(prior, solver, seed, ids, samples, tile, label)
+    job = SolveJob(prior, solver, seed, ids, samples, tile, label, keep_draws)
     parts = windows(problem, solver.is_local() and samples == 1)
     if len(parts) == 1:
         return _solve_window(job, problem, _noise_maker(job, problem, parts[0], problem), on_progress)
@@ -89,6 +92,7 @@ class SolveJob:
     samples: int
     tile: int | None
     label: str | None = None
+    keep_draws: bool = False
 
     def denoiser(self) -> Denoiser:
         return self.prior if self.label is None else _OfClass(self.prior, self.prior.class_index(self.label))
@@ -179,9 +183,10 @@ def _solve_window(job: SolveJob, problem: Problem, new_noise: NoiseMaker, on_pro
         def best_run(sample: int) -> Tensor:
             return _best_fit(own, one_run, range(sample * runs, (sample + 1) * runs))
 
-        x, spread = (best_run(0), None) if samples == 1 else _mean_and_spread(best_run, samples, Symmetries(own))
+        draws = torch.empty(len(rows), samples, *own.x_shape, device="cpu") if job.keep_draws and samples > 1 else None
+        x, spread = (best_run(0), None) if samples == 1 else _mean_and_spread(best_run, samples, Symmetries(own), draws)
         on_progress(1.0)
-        return Solution(x, own.residual(x), plan.record() | {"runs": runs}, spread)
+        return Solution(x, own.residual(x), plan.record() | {"runs": runs}, spread, draws)
 
     parts = [solved(*group, part_of(on_progress, index, len(groups))) for index, group in enumerate(groups)]
     return parts[0] if len(parts) == 1 else _joined(parts, [rows for _, rows in groups], ids)
@@ -217,12 +222,19 @@ def _best_fit(problem: Problem, one_run: Callable[[int], Tensor], draws: range) 
     return best
 
 
-def _mean_and_spread(draw: Callable[[int], Tensor], count: int, symmetries: Symmetries) -> tuple[Tensor, Tensor]:
-    """The mean and the standard deviation of `count` draws, by Welford's update, which keeps none of them."""
+def _mean_and_spread(
+    draw: Callable[[int], Tensor], count: int, symmetries: Symmetries, kept: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The mean and the standard deviation of `count` draws, by Welford's update. Only `kept` gets the draws."""
     mean = draw(0)
     squares = torch.zeros_like(mean)
+    if kept is not None:
+        kept[:, 0] = mean.cpu()
     for done in range(1, count):
-        step = symmetries.nearest(draw(done), mean) - mean
+        x = symmetries.nearest(draw(done), mean)
+        if kept is not None:
+            kept[:, done] = x.cpu()
+        step = x - mean
         mean, squares = mean + step / (done + 1), squares + step.square() * (done / (done + 1))
     return mean, (squares / (count - 1)).sqrt()
 
@@ -232,11 +244,13 @@ def _joined(parts: list[Solution], groups: list[list[int]], ids: Sequence[str | 
     order = torch.tensor([row for rows in groups for row in rows]).argsort().tolist()
     details = [part.details for part, rows in zip(parts, groups, strict=True) for _ in rows]
     spreads = [part.spread for part in parts if part.spread is not None]
+    draws = [part.draws for part in parts if part.draws is not None]
     return Solution(
         torch.cat([part.x for part in parts])[order],
         torch.cat([part.residual for part in parts])[order],
         _batch_details([details[index] for index in order], ids),
         torch.cat(spreads)[order] if spreads else None,
+        torch.cat(draws)[order] if draws else None,
     )
 
 

@@ -12,10 +12,10 @@ from pipeline.errors import BadRow, Refused
 Array = Tensor | np.ndarray
 
 
-def measurement(y: Any) -> Tensor:
+def measurement(y: Any, name: str = "y") -> Tensor:
     """A copy of `y` in fp32, on its own device."""
     if not isinstance(y, Array):
-        raise BadRow(f"y is a {type(y).__name__}. Give a NumPy array or a torch tensor of floats, channels first.")
+        raise BadRow(f"{name} is a {type(y).__name__}. Give a NumPy array or a torch tensor of floats, channels first.")
     if np.ma.is_masked(y):
         raise BadRow('y is a masked array. Give y.data, and tensors={"mask": …}, true where a pixel is observed.')
     if not (y.is_floating_point() if isinstance(y, Tensor) else y.dtype.kind == "f"):
@@ -24,9 +24,9 @@ def measurement(y: Any) -> Tensor:
             if "complex" in str(y.dtype)
             else "Give floats on [0, 1]: divide 8-bit values by 255"
         )
-        raise BadRow(f"y holds {y.dtype}. {remedy}.")
+        raise BadRow(f"{name} holds {y.dtype}. {remedy}.")
     if not y.ndim or 0 in y.shape:
-        raise BadRow(f"y has the shape {list(y.shape)}, which holds no measurement.")
+        raise BadRow(f"{name} has the shape {list(y.shape)}, which holds no measurement.")
     return _floats(y)
 
 

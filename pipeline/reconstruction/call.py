@@ -9,14 +9,17 @@ from functools import partial
 from numbers import Real
 from typing import Annotated, Any
 
+import numpy as np
 import torch
 from pydantic import BeforeValidator, Field, PositiveInt
 from torch import Tensor
 
 from pipeline.errors import BadRow, Refused
 from pipeline.inverse.assembly import collate
+from pipeline.inverse.calibration import MOST_LEVEL, Calibration, ScoredRow, check_request, measured_share, strata_of
 from pipeline.inverse.diagnostics import Fit
 from pipeline.inverse.estimators import AnyEstimator, Damage, Estimator
+from pipeline.inverse.intervals import Scores, bounds
 from pipeline.inverse.noise import AnyNoise, Noise
 from pipeline.inverse.operators import AnyOperator, Operator
 from pipeline.inverse.solve import solve
@@ -27,6 +30,7 @@ from pipeline.networks.loading import PHOTO
 from pipeline.networks.prior import Prior
 from pipeline.reconstruction import arrays
 from pipeline.reconstruction.arrays import Array
+from pipeline.reconstruction.calibrating import BoundCalibration, Examples, naming_calibration
 from pipeline.reconstruction.rows import Row, build_row, function_operator, is_batch
 from pipeline.settings import Settings, checked
 
@@ -40,6 +44,13 @@ class Reconstruction:
     """The images on [0, 1], not clamped: an array or a tensor as `y` is, and a batch if that is one."""
     spread: Any
     """With several `samples`, their standard deviation, like `x`. Otherwise None."""
+    draws: Any = None
+    """With `keep_draws`, the draws, along an axis of their own before that of the channels."""
+    lower: Any = None
+    upper: Any = None
+    """With `interval`, each value's bounds, like `x`."""
+    calibration: BoundCalibration | None = None
+    """With `interval`: give this as `calibration` to a later call, which then need not calibrate again."""
     residual: Any
     """The RMS misfit over the RMS noise level: a float, or for a batch a list."""
     details: Any
@@ -65,6 +76,8 @@ class _Arguments(Settings):
     seed: int = Field(ge=0, lt=2**63)
     ids: tuple[str | int, ...] | None
     precision: Precision
+    keep_draws: bool
+    interval: float | None = Field(gt=0, le=MOST_LEVEL)
 
 
 def reconstruct(
@@ -82,12 +95,18 @@ def reconstruct(
     seed: int = 0,
     ids: Sequence[str | int] | None = None,
     precision: str = "auto",
+    keep_draws: bool = False,
+    interval: float | None = None,
+    calibration: tuple[Any, ...] | BoundCalibration | None = None,
 ) -> Reconstruction:
     """Find the image x of a measurement y = operator(x) + noise, in this process and on the device of `y`.
 
     `y` is an array or a tensor of floats, channels first, batched or not. `operator` is a kind, its keys, or a
     differentiable function of a batch of images. `noise` is a standard deviation or a noise model, and by default is
     estimated. The result has `x`, of the same sort as `y`, and `spread`, `residual` and `details`.
+
+    With several `samples`, `keep_draws` adds `draws`. `interval=0.9` adds `lower` and `upper`, which are calibrated on
+    `calibration=(y, truth)`, a batch of other measurements with their true images.
     """
     function = operator if callable(operator) and not isinstance(operator, Operator) else None
     if function is None and not isinstance(operator, str | Mapping | Operator | None):
@@ -109,21 +128,72 @@ def reconstruct(
         seed=seed,
         ids=ids,
         precision=precision,
+        keep_draws=keep_draws,
+        interval=interval,
     )
+    try:
+        check_request(given.samples, given.keep_draws, given.interval, calibration is not None)
+    except ValueError as error:
+        raise Refused(f"{error}.") from None
     device = y.device if isinstance(y, Tensor) else torch.device("cpu")
     with worker_modes(device):
         rows, batched = _rows(y, function, tensors, given)
         loaded = prior if isinstance(prior, Prior) else load_prior(os.fspath(prior))
-        work = partial(_solve, optimised_copy(loaded, device, given.precision), rows, given, device)
-        solved: dict[int, Reconstruction] = {}
-        for places in _alike(rows):
-            for part in in_batches(work, places, math.prod(rows[places[0]].problem.x_shape[1:]), device):
-                solved |= part
-        results = [solved[place] for place in range(len(rows))]
-        for place, result in enumerate(results):
+        solve_rows = partial(_solve_rows, optimised_copy(loaded, device, given.precision), device)
+        flat = len(given.x_shape or y.shape) == 2
+        if calibration is None:
+            return _as_given(solve_rows(rows, given, batched), y, batched, flat)
+        arguments = {name: getattr(given, name) for name in ("interval", "samples", "solver", "label", "estimators")}
+        arguments |= {"prior": loaded.digest(), "operator": function}
+        if not isinstance(calibration, BoundCalibration):
+            with naming_calibration():
+                examples = Examples.of(calibration, tensors)
+                calibration = BoundCalibration(_calibrated(examples, function, given, solve_rows), arguments)
+        calibration.check(arguments)
+        factors = []
+        for place, row in enumerate(rows):
             with _naming(place, batched):
-                _check_finite(result)
-        return _as_given(results, y, batched, flat=len(given.x_shape or y.shape) == 2)
+                factors.append(calibration.calibration.factor(row.stated, measured_share(row.problem)))
+        results = list(map(_with_bounds, solve_rows(rows, given, batched), factors))
+        return replace(_as_given(results, y, batched, flat), calibration=calibration)
+
+
+def _solve_rows(
+    prior: Prior, device: torch.device, rows: list[Row], given: _Arguments, batched: bool
+) -> list[Reconstruction]:
+    work, solved = partial(_solve, prior, rows, given, device), dict[int, Reconstruction]()
+    for places in _alike(rows):
+        for part in in_batches(work, places, math.prod(rows[places[0]].problem.x_shape[1:]), device):
+            solved |= part
+    for place in range(len(rows)):
+        with _naming(place, batched):
+            _check_finite(solved[place])
+    return [solved[place] for place in range(len(rows))]
+
+
+def _calibrated(
+    examples: Examples, function: Any, given: _Arguments, solve_rows: Callable[..., list[Reconstruction]]
+) -> Calibration:
+    assert given.interval
+    own = given.model_copy(update={"ids": None, "keep_draws": False})
+    rows, _ = _rows(examples.y, function, examples.tensors, own)
+    strata_of([row.stated for row in rows])  # Refuses too few rows before any is solved.
+    truths = examples.truths(len(rows), rows[0].problem.x_shape)
+    own = own.model_copy(update={"ids": tuple(f"calibration {place}" for place in range(len(rows)))})
+    scored = [
+        ScoredRow(row.stated, measured_share(row.problem), Scores.of(*_on_host(result), truth))
+        for row, result, truth in zip(rows, solve_rows(rows, own, True), truths, strict=True)
+    ]
+    return Calibration.of(scored, given.interval)
+
+
+def _on_host(result: Reconstruction) -> tuple[np.ndarray, np.ndarray]:
+    return result.x.cpu().numpy(), result.spread.cpu().numpy()
+
+
+def _with_bounds(result: Reconstruction, factor: float) -> Reconstruction:
+    lower, upper = (torch.from_numpy(each) for each in bounds(*_on_host(result), factor))
+    return replace(result, lower=lower, upper=upper)
 
 
 def _rows(y: Array, function: Any, tensors: Any, given: _Arguments) -> tuple[list[Row], bool]:
@@ -177,12 +247,22 @@ def _solve(
 ) -> dict[int, Reconstruction]:
     batch = collate([rows[place].problem for place in places], device)
     ids = [given.ids[place] if given.ids else place for place in places]
-    solution = solve(prior, batch, given.solver, seed=given.seed, ids=ids, samples=given.samples, label=given.label)
+    solution = solve(
+        prior,
+        batch,
+        given.solver,
+        seed=given.seed,
+        ids=ids,
+        samples=given.samples,
+        label=given.label,
+        keep_draws=given.keep_draws,
+    )
     flags, residuals = Fit.of(batch, solution.x).flags(batch.x_shape, prior.card), solution.residual.tolist()
     return {
         place: Reconstruction(
             x=solution.x[index],
             spread=None if solution.spread is None else solution.spread[index],
+            draws=None if solution.draws is None else solution.draws[index],
             residual=residuals[index],
             details={
                 "operator": batch.operator.model_dump(mode="json", exclude_none=True),
@@ -211,12 +291,12 @@ def _as_given(results: list[Reconstruction], y: Array, batched: bool, flat: bool
         raise BadRow("the rows' unknowns differ in shape, so they make no batch. Reconstruct them one by one.")
 
     def joined(images: list[Tensor]) -> Any:
-        whole = torch.stack(images).squeeze(1) if flat else torch.stack(images)
+        whole = (torch.stack(images).squeeze(-3) if flat else torch.stack(images)).to(results[0].x.device)
         return arrays.like(y, whole if batched else whole[0])
 
-    x = joined([each.x for each in results])
-    spread = None if results[0].spread is None else joined([each.spread for each in results])
+    names = (name for name in ("x", "spread", "draws", "lower", "upper") if getattr(results[0], name) is not None)
+    images = {name: joined([getattr(each, name) for each in results]) for name in names}
     if not batched:
-        return replace(results[0], x=x, spread=spread)
+        return replace(results[0], **images)
     residuals, details = [each.residual for each in results], [each.details for each in results]
-    return Reconstruction(x=x, spread=spread, residual=residuals, details=details)
+    return replace(results[0], **images, residual=residuals, details=details)

@@ -17,6 +17,7 @@ from pipeline.inverse.assembly import (
     unknown_shape,
     whole_operator,
 )
+from pipeline.inverse.calibration import DamageKeys, damage_keys
 from pipeline.inverse.estimators import Damage, Estimator, estimate_with
 from pipeline.inverse.estimators.noise import find_noise, median_noise
 from pipeline.inverse.noise import Gaussian, Noise
@@ -32,6 +33,8 @@ _MOST_CHANNELS = 4
 class Row(NamedTuple):
     problem: Problem
     confidences: dict[str, float]
+    stated: DamageKeys
+    """The operator and the noise before anything was estimated."""
 
     def batch_key(self) -> tuple[object, ...]:
         """Rows with equal keys can be solved together."""
@@ -75,7 +78,9 @@ def build_row(y: Tensor, stated: Damage, x_shape: Shape | None, estimators: Sequ
     if damage.noise is None:
         noise, confidences["noise"] = _estimated_noise(problem)
         problem = replace(problem, noise=noise)
-    return Row(problem, confidences)
+    return Row(
+        problem, confidences, damage_keys(stated.operator or implied_operator(set(stated.tensors)), stated.noise)
+    )
 
 
 def _operator(damage: Damage) -> Operator:

@@ -42,6 +42,10 @@ def result_schema(id_type: pa.DataType, carried: Iterable[pa.Field] = ()) -> pa.
     return _stamped({**RESULT_COLUMNS, "id": id_type, **{each.name: each.type for each in carried}}, "image")
 
 
+def tensor_fields(names: Iterable[str]) -> list[pa.Field]:
+    return [field for name in names for field in (pa.field(name, FLOATS), pa.field(f"{name}_shape", SHAPE))]
+
+
 def measurement_schema(tensors: Iterable[str]) -> pa.Schema:
     """`tensors` are the columns that the operator has besides `mask` and `kernel`."""
     columns = {"id": pa.string(), "y": FLOATS, "y_shape": SHAPE, "operator": pa.string(), "noise": pa.string()}

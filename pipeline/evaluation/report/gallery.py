@@ -13,6 +13,7 @@ from pipeline.data.results.store import RowStore
 from pipeline.errors import BadRow
 from pipeline.evaluation.findings import LABELS, WORST, ResultStats, Row
 from pipeline.evaluation.report.render import Item, Section
+from pipeline.inverse.intervals import covered
 
 
 def _result(store: RowStore, row: Row) -> np.ndarray:
@@ -41,6 +42,26 @@ def _item(store: RowStore, row: Row, measurement: Measurement | None) -> Item:
     return Item(str(row["id"]), shown, values_of(row) | {"task": row["group"]})
 
 
+def _bounds_item(store: RowStore, row: Row, shown: Item) -> Item:
+    cells = store.fetch(row["part"], row["id"], ["lower", "upper", "lower_shape"])
+    lower, upper = (np.reshape(np.float32(cells[name]), cells["lower_shape"]) for name in ("lower", "upper"))
+    width = (upper - lower).mean(axis=0, keepdims=True)
+    pictures = {
+        "Lower bound": lower,
+        "Upper bound": upper,
+        f"Width, 0 to {width.max():.3g}": width / (width.max() or 1),
+    }
+    if (truth := shown.pictures.get("Truth")) is not None:
+        pictures["Truth outside"] = 1 - covered(truth, lower, upper).mean(axis=0, keepdims=True)
+    return Item(shown.id, pictures, values_of({name: row[name] for name in ("coverage", "interval_width")}))
+
+
+def _bounds_section(store: RowStore, rows: list[Row], items: list[Item]) -> Section:
+    bounded = [(row, item) for row, item in zip(rows, items, strict=True) if row["interval_width"] is not None]
+    note = "They cover the stated share of all pixels, and not of each row or region. Misses are white."
+    return Section("Bounds", note, [_bounds_item(store, row, item) for row, item in bounded[:WORST]])
+
+
 def values_of(row: Row) -> dict[str, str]:
     return {
         label: f"{row[name]:.3g} {unit}".strip() for name, (label, unit) in LABELS.items() if row.get(name) is not None
@@ -66,5 +87,6 @@ def restore_sections(store: RowStore, findings: ResultStats, measurements: Measu
     return [
         flagged_section(findings, flagged),
         Section("Results", f"The first {len(first):,} of {findings.ok:,}, from each task in turn.", first),
+        _bounds_section(store, findings.first, first),
         Section("Worst rows", f"Those with the {order}.", worst),
     ]

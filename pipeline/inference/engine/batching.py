@@ -120,6 +120,12 @@ class Batching:
     ) -> Iterator[list[Measurement]]:
         return self.batches((row for chunk in chunks for row in read_measurements(layout, chunk)), context)
 
+    def chosen_measurements(
+        self, layout: Layout, places: Mapping[Chunk, set[int]], context: ReaderContext
+    ) -> Iterator[list[Measurement]]:
+        rows = (row for chunk, only in places.items() for row in read_measurements(layout, chunk, only))
+        return self.batches(rows, context)
+
     def draws(self, ids: range, pixels: int, context: ReaderContext) -> Iterator[list[Draw]]:
         return self.batches((Draw(each, pixels) for each in ids), context)
 

@@ -24,15 +24,20 @@ def tensor_columns() -> list[str]:
     return sorted({"mask", "kernel", *(name for kind in Operator.kinds.values() for name in kind.columns)})
 
 
-def build_problem(row: Measurement, operator: Operator | None, noise: Noise | None, strength: float = 1.0) -> Problem:
-    """A batch of one, on the CPU. The row's own operator and noise come before the job's."""
+def stated_damage(row: Measurement, operator: Operator | None, noise: Noise | None) -> tuple[Operator, Noise | None]:
+    """The row's own operator and noise come before the job's."""
     if row.fault:
         raise BadRow(row.fault)
     try:
         own = _RowSettings(operator=json.loads(row.operator or "null"), noise=json.loads(row.noise or "null"))
     except ValidationError as error:
         raise BadRow(explain(error, [_RowSettings])) from error
-    operator, noise = own.operator or operator or implied_operator(set(row.tensors)), own.noise or noise
+    return own.operator or operator or implied_operator(set(row.tensors)), own.noise or noise
+
+
+def build_problem(row: Measurement, operator: Operator | None, noise: Noise | None, strength: float = 1.0) -> Problem:
+    """A batch of one, on the CPU."""
+    operator, noise = stated_damage(row, operator, noise)
     if noise is None:
         raise BadRow(
             'it has no noise. Give the row one, such as {"kind": "gaussian", "sigma": 0.05}, or set noise.sigma.'

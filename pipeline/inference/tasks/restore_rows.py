@@ -3,24 +3,30 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from pipeline.data.datasets.measurements import Measurement
 from pipeline.data.images.transforms import resized, with_channels
+from pipeline.data.results.schemas import tensor_cells
 from pipeline.data.results.std_map import pack_spread
 from pipeline.errors import BadRow
 from pipeline.evaluation.metrics import psnr, ssim
 from pipeline.inference.engine.worker import OverlappingTask, Record, WorkerContext
-from pipeline.inference.tasks.problems import build_problem
+from pipeline.inference.tasks.bounds import Bounding, Conditions, Scoring
+from pipeline.inference.tasks.problems import build_problem, stated_damage
 from pipeline.inference.tasks.records import NOT_FINITE, ResultRows
 from pipeline.inverse.assembly import collate
+from pipeline.inverse.calibration import damage_keys, measured_share
 from pipeline.inverse.diagnostics import Fit
 from pipeline.inverse.noise import Noise
 from pipeline.inverse.operators import Operator
 from pipeline.inverse.problem import Problem
 from pipeline.inverse.solve import Solution, solve
 from pipeline.inverse.solvers import Solver
+
+MAX_DRAWN_VALUES = 2**27
 
 
 @dataclass(frozen=True)
@@ -34,12 +40,16 @@ class RestoreRowsTask(OverlappingTask):
     strength: float = 1.0
     tile: int | None = None
     label: str | None = None
+    kept: tuple[str, ...] = ()
+    """The tensors that the output has besides x, such as `spread` and `draws`."""
+    intervals: Scoring | Bounding | None = None
 
     def __call__(self, rows: Sequence[Measurement], context: WorkerContext) -> list[Record]:
         failures, valid_rows = [], []
         for row in rows:
             try:
                 problem = build_problem(row, self.operator, self.noise, self.strength)
+                self._check_uncertainty(row, problem)
                 valid_rows.append((row, problem, row.true_image(problem.x_shape)))
             except BadRow as error:
                 failures.append(self.failed(row, str(error)))
@@ -54,23 +64,58 @@ class RestoreRowsTask(OverlappingTask):
             **({} if self.label is None else {"label": self.label}),
         }
         results = []
-        spreads = [None] * len(valid_rows) if solution.spread is None else list(solution.spread.numpy())
-        for (row, problem, truth), x, residual, spread in zip(
-            valid_rows, solution.x.numpy(), solution.residual.tolist(), spreads, strict=True
-        ):
+        for place, (row, problem, truth) in enumerate(valid_rows):
+            x, residual = solution.x[place].numpy(), float(solution.residual[place])
+            spread, draws = (
+                None if each is None else each[place].numpy() for each in (solution.spread, solution.draws)
+            )
             before = None if truth is None else as_image(problem)
             known = {} if before is None or truth is None else {"measurement_psnr": psnr(before, truth)}
             solver = {"solver": solution.details_of(row.id), "flags": flags[row.id]}
             try:
                 if not math.isfinite(residual) or (spread is not None and not np.isfinite(spread).all()):
                     raise BadRow(NOT_FINITE)
-                drawn = {} if spread is None else {"samples": self.samples, "spread": pack_spread(spread)}
-                cells = self.results.ok(row, x, solver | details | known | drawn) | row.carried | {"residual": residual}
+                columns, drawn = self._uncertainty(row, problem, x, spread, draws, truth)
+                cells = self.results.ok(row, x, solver | details | known | drawn)
+                cells |= columns | row.carried | {"residual": residual}
             except BadRow as error:
                 results.append(self.failed(row, str(error)))
             else:
                 results.append(cells if truth is None else cells | {"psnr": psnr(x, truth), "ssim": ssim(x, truth)})
         return results + failures
+
+    def _check_uncertainty(self, row: Measurement, problem: Problem) -> None:
+        """Fail a row before it is solved, if its draws cannot be stored or no calibration holds for it."""
+        if "draws" in self.kept and (values := self.samples * math.prod(problem.x_shape)) > MAX_DRAWN_VALUES:
+            raise BadRow(
+                f"its draws have {values:,} values, and the limit is {MAX_DRAWN_VALUES:,}. "
+                "Lower samples, or leave out keep_draws."
+            )
+        if isinstance(self.intervals, Bounding):
+            self.intervals.calibration.factor(*self._conditions(row, problem))
+
+    def _conditions(self, row: Measurement, problem: Problem) -> Conditions:
+        return damage_keys(*stated_damage(row, self.operator, self.noise)), measured_share(problem)
+
+    def _uncertainty(
+        self,
+        row: Measurement,
+        problem: Problem,
+        x: np.ndarray,
+        spread: np.ndarray | None,
+        draws: np.ndarray | None,
+        truth: np.ndarray | None,
+    ) -> tuple[Record, dict[str, Any]]:
+        """The cells and the details that several draws add to a result."""
+        if spread is None:
+            return {}, {}
+        cells = tensor_cells("spread", spread) if "spread" in self.kept else {}
+        cells |= {} if draws is None else tensor_cells("draws", draws)
+        details = {"samples": self.samples, "spread": pack_spread(spread)}
+        if self.intervals:
+            more_cells, more_details = self.intervals(self._conditions(row, problem), x, spread, truth)
+            return cells | more_cells, details | more_details
+        return cells, details
 
     def _solve(
         self, problems: list[Problem], ids: list[str | int], context: WorkerContext
@@ -87,11 +132,12 @@ class RestoreRowsTask(OverlappingTask):
             tile=self.tile,
             label=self.label,
             on_progress=context.on_progress,
+            keep_draws="draws" in self.kept,
         )
         saved = solution.x if self.results.format == "tensor" else solution.x.clamp(0, 1)
         flags = dict(zip(ids, Fit.of(batch, saved).flags(batch.x_shape, context.prior.card), strict=True))
         spread = None if solution.spread is None else solution.spread.cpu()
-        return Solution(solution.x.cpu(), solution.residual.cpu(), solution.details, spread), flags
+        return Solution(solution.x.cpu(), solution.residual.cpu(), solution.details, spread, solution.draws), flags
 
     def failed(self, row: Measurement, cause: str) -> Record:
         return self.results.failed(row, f'{row.file}, id "{row.id}": {cause}') | row.carried

@@ -31,7 +31,7 @@ MODEL = (
     "builtin:photo, models:/name@alias, models:/name/3, runs:/RUN/step-N, hf://owner/repo, a folder, or ADM weights."
 )
 IMAGES = "Images: a folder of pictures, .npy or DICOM, Parquet, WebDataset tars, or a pattern such as data/train-*."
-_INPUT_KEYS = ("input", "training", "holdout", "validation", "masks", "mask", "kernel", "overrides")
+_INPUT_KEYS = ("input", "training", "holdout", "validation", "masks", "mask", "kernel", "overrides", "calibration")
 SHOWN_FAILURES = 5
 ROWS_FAILED = 3
 

@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
 from pipeline.configuration import to_arguments
 from pipeline.data.images.writer import Compression
+from pipeline.inverse.calibration import MOST_LEVEL, check_request
 from pipeline.inverse.estimators import AnyEstimator
 from pipeline.inverse.noise import AnyNoise
 from pipeline.inverse.operators import AnyOperator, Blur, Chain, Downsample, Operator
@@ -14,7 +15,7 @@ from pipeline.inverse.repair import Kinds
 from pipeline.inverse.solvers import AnySolver, Auto
 from pipeline.inverse.tiling import LEAST_SIDE
 from pipeline.networks.loading import PHOTO
-from pipeline.workflows.common.config import MODEL, BatchConfig, PathOrUri
+from pipeline.workflows.common.config import MODEL, BatchConfig, PathOrUri, as_fraction
 from pipeline.workflows.common.operator_files import KERNEL
 
 
@@ -66,6 +67,13 @@ class RestoreConfig(BatchConfig):
     samples: int = Field(
         1, ge=1, le=10_000, description="Draws for each row. With several, the result is their mean, with a spread map."
     )
+    keep_draws: bool = Field(False, description="With samples, store each measurement's draws too.")
+    interval: Annotated[Annotated[float, Field(gt=0, le=MOST_LEVEL)] | None, BeforeValidator(as_fraction)] = Field(
+        None, description="With samples and calibration: give bounds that cover this share of pixels, such as 0.9."
+    )
+    calibration: PathOrUri | None = Field(
+        None, description="Measurements like the input's, each with its truth, on which the bounds are calibrated."
+    )
     format: Annotated[Literal["png", "tiff", "jpeg", "jp2", "same", "tensor"], BeforeValidator(_spelt)] = Field(
         "png",
         description="Of an archive's copies. same keeps each original's. For measurements: png, or tensor for floats.",
@@ -109,6 +117,11 @@ class RestoreConfig(BatchConfig):
         steps = Downsample(factor=self.enlarge), *_steps(self.operator or (Blur() if self.kernel else None))
         return Chain(operators=steps) if len(steps) > 1 else steps[0]
 
+    @model_validator(mode="after")
+    def _uncertainty_has_what_it_needs(self) -> Self:
+        check_request(self.samples, self.keep_draws, self.interval, self.calibration is not None)
+        return self
+
     def stated(self) -> dict[str, Any]:
         """The keys that were given, to add others to. A solver that was not given may then follow from its keys."""
         return self.model_dump(mode="json", include=self.model_fields_set)
@@ -126,6 +139,7 @@ class RestoreConfig(BatchConfig):
         settings = self.model_dump(mode="json", include=always) | ({"masks": True} if self.masks else {})
         if self.enlarge > 1 and (operator := self.whole_operator()):
             settings["operator"] = operator.model_dump(mode="json")
+        settings |= self.model_dump(mode="json", include={"keep_draws", "interval"}, exclude_defaults=True)
         # Without its defaults, an estimator would lose its kind.
         settings |= self.model_dump(mode="json", include={"estimators"}) if self.estimators else {}
         return settings | self.model_dump(mode="json", include=if_set, exclude_defaults=True)

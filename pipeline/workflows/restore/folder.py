@@ -61,6 +61,11 @@ def open_archive(
     archive = find_archive(listing, masks, is_known)
     if config.format == "tensor":
         raise Refused(f"format=tensor is for measurements, but {archive.root} is an archive. Use png, tiff or jpeg.")
+    if config.keep_draws or config.interval:
+        raise Refused(
+            f"{'interval' if config.interval else 'keep_draws'} is for measurements, but {archive.root} is an archive. "
+            "Leave it out: samples alone gives each file's spread. Or store the pictures as measurements in Parquet."
+        )
     return archive
 
 

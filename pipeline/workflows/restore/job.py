@@ -54,6 +54,9 @@ def restore(config: RestoreConfig) -> BatchSummary:
         cluster.start(source.seen_by_workers, {"output": output.folder}, config.plugins)
 
         with output.claimed(config, cluster, store):
+            calibrator = source.calibrator if isinstance(source, MeasurementInput) else None
+            if calibrator:
+                calibrator.calibrate(model, cluster, store.confirm)
             pending, stats = source.prepare(model.prior.card), RunStats()
             try:
                 if pending.rows:
@@ -73,6 +76,8 @@ def restore(config: RestoreConfig) -> BatchSummary:
             del pending
             source.finish()
             findings = read_findings(store, SHOWN, source.damaged)
+            if calibrator:
+                calibrator.tell(findings, store)
             # The full job may have more workers, and fewer cores for each.
             seconds = stats.core_seconds / config.plan(cluster).cores
             return publish(

@@ -8,13 +8,13 @@ from itertools import filterfalse
 import pyarrow as pa
 
 from pipeline.data.datasets.image_columns import has_image_column
-from pipeline.data.datasets.measurements import MeasurementSet, find_measurements, ids_of, partitioned_ids
+from pipeline.data.datasets.measurements import Layout, MeasurementSet, find_measurements, ids_of, partitioned_ids
 from pipeline.data.datasets.sources import Chunk
 from pipeline.data.datasets.tables import find_tables
 from pipeline.data.images.codec import has_image_extension
 from pipeline.data.results.backfill import backfill
 from pipeline.data.results.manifest import RESULTS
-from pipeline.data.results.schemas import result_schema
+from pipeline.data.results.schemas import result_schema, tensor_fields
 from pipeline.data.results.stamps import Stamps
 from pipeline.data.results.store import RowStore, Stored
 from pipeline.data.storage.listing import Listing
@@ -34,8 +34,12 @@ from pipeline.runtime.console import log
 from pipeline.workflows.common.moved_input import ONE_BY_ONE, Digests, digests_of
 from pipeline.workflows.common.output_dir import Output
 from pipeline.workflows.common.summary import SummaryNotes
+from pipeline.workflows.restore.calibrator import Calibrator
 from pipeline.workflows.restore.config import RestoreConfig
 from pipeline.workflows.restore.pending import Pending
+
+KEPT_PIXELS = 2**22
+"""With `keep_draws`, a batch is full when its draws have this many pixels."""
 
 
 def holds_measurements(listing: Listing) -> bool:
@@ -60,14 +64,19 @@ class MeasurementInput:
         check_settings(config, self._found)
         layout = self._found.layout
         self.count = self._found.count
-        self.store = RowStore(output.folder / RESULTS, result_schema(layout.id_type, layout.carried), "input_digest")
-        self.settings: dict[str, str] = {}
+        self._kept = _uncertainty_tensors(config, layout)
+        schema = result_schema(layout.id_type, [*tensor_fields(self._kept), *layout.carried])
+        self.store = RowStore(output.folder / RESULTS, schema, "input_digest")
+        self.calibrator = Calibrator(config, partial(rows_task, config), output) if config.interval else None
+        self.settings = {"calibration": self.calibrator.identity} if self.calibrator else {}
         self.damaged: dict[str, str] = {}
         self._listing, self._folder = listing, output.folder
         self.seen_by_workers = {"input": layout.root / self._found.shards[0][0].name}
+        self.seen_by_workers |= self.calibrator.seen_by_workers if self.calibrator else {}
 
     def check(self) -> None:
-        """Measurements have no names that could collide."""
+        if self.calibrator:
+            self.calibrator.check_suits(self._found)
 
     def prepare(self, card: PriorConfig) -> Pending:
         if self.count == self._found.total:
@@ -95,10 +104,13 @@ class MeasurementInput:
         return digests_of([partial(ONE_BY_ONE.measurements, whole.layout, shard) for shard in whole.shards])
 
     def readers(self, batching: Batching) -> list[Reader]:
+        if self._config.keep_draws:
+            batching = replace(batching, pixels=min(batching.pixels, KEPT_PIXELS // self._config.samples))
         return [partial(batching.measurements, self._found.layout, shard) for shard in self._shards]
 
     def work(self, model: str) -> BatchTask:
-        return rows_task(self._config, model)
+        bounding = self.calibrator.bounding() if self.calibrator else None
+        return replace(rows_task(self._config, model), kept=self._kept, intervals=bounding)
 
     def keep(self, rows: Sequence[Record]) -> None:
         self.store.add(rows)
@@ -116,6 +128,21 @@ class MeasurementInput:
     def remarks(self, seconds: float, rows: int) -> SummaryNotes:
         left = self._found.total - self.count
         return SummaryNotes(left=left, seconds_left=seconds * left / rows if left and rows else None)
+
+
+def _uncertainty_tensors(config: RestoreConfig, layout: Layout) -> tuple[str, ...]:
+    """The tensors that only some outputs have. Their names are taken only where they are asked for."""
+    carried, names = {name.strip().casefold() for name in layout.carried.names}, []
+    bounded = config.interval is not None
+    asked = {"spread": config.samples > 1, "draws": config.keep_draws} | {"lower": bounded, "upper": bounded}
+    for name in (name for name in asked if asked[name]):
+        if not (taken := sorted(carried & {name, f"{name}_shape"})):
+            names.append(name)
+        elif name == "spread":
+            log(f'The input has a column "{taken[0]}", so the spread is kept only as a picture. For floats, rename it.')
+        else:
+            raise Refused(f'{layout.root} has a column "{taken[0]}", which is a name that results use. Rename it.')
+    return tuple(names)
 
 
 def rows_task(config: RestoreConfig, model: str) -> RestoreRowsTask:
