@@ -15,6 +15,7 @@ nav:
       - A collection, from trial to delivery: collections.md
       - The review page: review.md
       - Training a prior: training.md
+      - Data in its own units: units.md
       - Evaluating a prior: evaluation.md
       - Retraining on a schedule: retraining.md
       - Uncertainty: uncertainty.md

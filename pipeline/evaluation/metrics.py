@@ -5,8 +5,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from pipeline.units import UNIT, ValueRange
+
 MAX_PSNR = 100.0
 _SSIM_WINDOW = 7
+
+
+def scored_truth(truth: np.ndarray, units: ValueRange) -> np.ndarray:
+    """On [0, 1]. Any other range is a window on the data, to which the truth is clipped as a result is."""
+    return truth if units == UNIT else units.to_unit(truth).clip(0, 1)
 
 
 def psnr(image: np.ndarray, truth: np.ndarray) -> float:

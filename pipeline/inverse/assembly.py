@@ -12,6 +12,8 @@ from pipeline.inverse.noise import Noise
 from pipeline.inverse.operators import Chain, Identity, Mask, Operator
 from pipeline.inverse.operators.base import Shape, Tensors
 from pipeline.inverse.problem import Problem
+from pipeline.inverse.scaling import on_unit
+from pipeline.units import UNIT, ValueRange
 
 MAX_PIXELS = 2**24
 MAX_WHOLE_PIXELS = 2**26
@@ -43,9 +45,15 @@ def whole_operator(damage: Damage) -> Operator:
 
 
 def checked_problem(
-    y: Tensor, operator: Operator, noise: Noise, tensors: Tensors, x_shape: Shape | None, most_pixels: int = MAX_PIXELS
+    y: Tensor,
+    operator: Operator,
+    noise: Noise,
+    tensors: Tensors,
+    x_shape: Shape | None,
+    most_pixels: int = MAX_PIXELS,
+    units: ValueRange = UNIT,
 ) -> Problem:
-    """A batch of one, on the device of `y`. The row's tensors are on the CPU."""
+    """A batch of one, on the device of `y` and on [0, 1]. The row is in `units`, and its tensors are on the CPU."""
     check_tensors(operator, tensors)
     x_shape = unknown_shape(operator, tuple(y.shape), x_shape, most_pixels)
     batched = {name: values[None].to(y.device) for name, values in tensors.items()}
@@ -55,8 +63,9 @@ def checked_problem(
             f"y_shape is {list(y.shape)}, but {operator.kind} makes {list(trial.shape[1:])} "
             f"of an image of {list(x_shape)}."
         )
-    problem = Problem(y.reshape(trial.shape), operator, noise, batched, x_shape)
-    _check_values(problem, trial)
+    stated = Problem(y.reshape(trial.shape), operator, noise, batched, x_shape)
+    problem = on_unit(stated, units)
+    _check_values(problem, trial if problem is stated else problem.predict(trial_images(y, x_shape)), stated, units)
     return problem
 
 
@@ -102,15 +111,16 @@ def _with_channel(shape: tuple[int, ...]) -> tuple[int, ...]:
     return (1, *shape) if len(shape) == 2 else shape
 
 
-def _check_values(problem: Problem, trial: Tensor) -> None:
+def _check_values(problem: Problem, trial: Tensor, stated: Problem, units: ValueRange) -> None:
     y = problem.seen(problem.y)
     if not y.isfinite().all():
         raise BadRow(f"y holds NaN, null or infinite values ({int((~y.isfinite()).sum()):,}). Mask them, or fix them.")
     possible = problem.mean(trial.double().square() + problem.variance(y)).sqrt()
     if problem.mean(y.double().square()).sqrt() > MAX_OVERSHOOT * possible:
+        scale = "Scale it: divide 8-bit values by 255, and counts by peak. For other units, train a prior with a range."
         raise BadRow(
-            f"y reaches {float(y.abs().max()):g}, far more than {problem.operator.kind} makes of an image on [0, 1]. "
-            "Scale it: divide 8-bit values by 255, and counts by peak."
+            f"y reaches {float(stated.seen(stated.y).abs().max()):g}, far more than {problem.operator.kind} makes of "
+            f"an image on {units}. {scale if units == UNIT else 'Give it in the units that the prior was trained in.'}"
         )
 
 

@@ -1,4 +1,4 @@
-"""Measurement noise, on [0, 1]. Nothing is clipped."""
+"""Measurement noise, in the units of y. Nothing is clipped."""
 
 from abc import abstractmethod
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from numpy.random import Generator
 
 BANDS = 8
-_SIGMA = "The standard deviation, on [0, 1]: 25 levels in 255 are 0.098."
+_SIGMA = "The standard deviation, in the units of y. On [0, 1], 25 levels in 255 are 0.098."
 _PEAK = "The expected count at intensity 1. y is counts / peak."
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from operator import itemgetter
 from typing import cast
@@ -23,6 +23,7 @@ from pipeline.inverse.symmetry import Symmetries
 from pipeline.inverse.tiling import Tiled
 from pipeline.inverse.windows import Window, release_freed_memory, windows
 from pipeline.networks.prior import Prior
+from pipeline.units import ValueRange
 
 KEYED_NOISE_PIXELS = 2**18
 """Past this size, `auto` computes its noise from each pixel's position, whether or not there are windows."""
@@ -47,6 +48,12 @@ class Solution:
     def details_of(self, row_id: str | int) -> Details:
         rows = self.details.get("rows")
         return cast(Details, rows[str(row_id)]) if isinstance(rows, dict) else self.details
+
+    def in_units(self, units: ValueRange) -> "Solution":
+        """With its images in the data's own units, for a prior with this range."""
+        spread = None if self.spread is None else units.width * self.spread
+        draws = None if self.draws is None else units.from_unit(self.draws)
+        return replace(self, x=units.from_unit(self.x), spread=spread, draws=draws)
 
 
 @torch.no_grad()

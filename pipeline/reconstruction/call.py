@@ -33,6 +33,7 @@ from pipeline.reconstruction.arrays import Array
 from pipeline.reconstruction.calibrating import BoundCalibration, Examples, naming_calibration
 from pipeline.reconstruction.rows import Row, build_row, function_operator, is_batch
 from pipeline.settings import Settings, checked
+from pipeline.units import ValueRange
 
 Keys = str | Mapping[str, Any]
 """A kind, or a kind with its keys."""
@@ -41,7 +42,7 @@ Keys = str | Mapping[str, Any]
 @dataclass(frozen=True, kw_only=True)
 class Reconstruction:
     x: Any
-    """The images on [0, 1], not clamped: an array or a tensor as `y` is, and a batch if that is one."""
+    """The images in the prior's units, not clamped: an array or a tensor as `y` is, and a batch if that is one."""
     spread: Any
     """With several `samples`, their standard deviation, like `x`. Otherwise None."""
     draws: Any = None
@@ -137,8 +138,9 @@ def reconstruct(
         raise Refused(f"{error}.") from None
     device = y.device if isinstance(y, Tensor) else torch.device("cpu")
     with worker_modes(device):
-        rows, batched = _rows(y, function, tensors, given)
         loaded = prior if isinstance(prior, Prior) else load_prior(os.fspath(prior))
+        units = loaded.card.units
+        rows, batched = _rows(y, function, tensors, given, units)
         solve_rows = partial(_solve_rows, optimised_copy(loaded, device, given.precision), device)
         flat = len(given.x_shape or y.shape) == 2
         if calibration is None:
@@ -148,7 +150,7 @@ def reconstruct(
         if not isinstance(calibration, BoundCalibration):
             with naming_calibration():
                 examples = Examples.of(calibration, tensors)
-                calibration = BoundCalibration(_calibrated(examples, function, given, solve_rows), arguments)
+                calibration = BoundCalibration(_calibrated(examples, function, given, units, solve_rows), arguments)
         calibration.check(arguments)
         factors = []
         for place, row in enumerate(rows):
@@ -172,11 +174,15 @@ def _solve_rows(
 
 
 def _calibrated(
-    examples: Examples, function: Any, given: _Arguments, solve_rows: Callable[..., list[Reconstruction]]
+    examples: Examples,
+    function: Any,
+    given: _Arguments,
+    units: ValueRange,
+    solve_rows: Callable[..., list[Reconstruction]],
 ) -> Calibration:
     assert given.interval
     own = given.model_copy(update={"ids": None, "keep_draws": False})
-    rows, _ = _rows(examples.y, function, examples.tensors, own)
+    rows, _ = _rows(examples.y, function, examples.tensors, own, units)
     strata_of([row.stated for row in rows])  # Refuses too few rows before any is solved.
     truths = examples.truths(len(rows), rows[0].problem.x_shape)
     own = own.model_copy(update={"ids": tuple(f"calibration {place}" for place in range(len(rows)))})
@@ -196,7 +202,7 @@ def _with_bounds(result: Reconstruction, factor: float) -> Reconstruction:
     return replace(result, lower=lower, upper=upper)
 
 
-def _rows(y: Array, function: Any, tensors: Any, given: _Arguments) -> tuple[list[Row], bool]:
+def _rows(y: Array, function: Any, tensors: Any, given: _Arguments, units: ValueRange) -> tuple[list[Row], bool]:
     """Each row's problem, and whether `y` is a batch."""
     values, operator = arrays.measurement(y), given.operator
     if function is not None:
@@ -217,7 +223,7 @@ def _rows(y: Array, function: Any, tensors: Any, given: _Arguments) -> tuple[lis
     rows = []
     for place, row in enumerate(values):
         with _naming(place, batched):
-            rows.append(build_row(row, stated[place if by_row else 0], given.x_shape, given.estimators))
+            rows.append(build_row(row, stated[place if by_row else 0], given.x_shape, given.estimators, units))
     return rows, batched
 
 
@@ -258,6 +264,7 @@ def _solve(
         keep_draws=given.keep_draws,
     )
     flags, residuals = Fit.of(batch, solution.x).flags(batch.x_shape, prior.card), solution.residual.tolist()
+    solution = solution.in_units(prior.card.units)
     return {
         place: Reconstruction(
             x=solution.x[index],
@@ -265,8 +272,7 @@ def _solve(
             draws=None if solution.draws is None else solution.draws[index],
             residual=residuals[index],
             details={
-                "operator": batch.operator.model_dump(mode="json", exclude_none=True),
-                "noise": batch.noise.model_dump(mode="json"),
+                **rows[place].damage,
                 **({"confidence": rows[place].confidences} if rows[place].confidences else {}),
                 **({} if given.label is None else {"label": given.label}),
                 "solver": solution.details_of(ids[index]),

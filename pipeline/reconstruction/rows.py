@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,6 +25,8 @@ from pipeline.inverse.operators import Identity, Operator
 from pipeline.inverse.operators.base import Shape
 from pipeline.inverse.operators.function import Function
 from pipeline.inverse.problem import Problem
+from pipeline.inverse.scaling import noise_as_stated
+from pipeline.units import UNIT, ValueRange
 
 _MOST_CHANNELS = 4
 """The estimator of grain knows no picture with more."""
@@ -35,6 +37,8 @@ class Row(NamedTuple):
     confidences: dict[str, float]
     stated: DamageKeys
     """The operator and the noise before anything was estimated."""
+    damage: dict[str, Any]
+    """The operator and the noise that are used, in the data's own units, for the result's details."""
 
     def batch_key(self) -> tuple[object, ...]:
         """Rows with equal keys can be solved together."""
@@ -63,14 +67,18 @@ def is_batch(y: Tensor, stated: Damage, x_shape: Shape | None) -> bool:
     return y.ndim > made.ndim or (y.numel() != made.numel() and y[0].squeeze().shape == made.squeeze().shape)
 
 
-def build_row(y: Tensor, stated: Damage, x_shape: Shape | None, estimators: Sequence[Estimator]) -> Row:
+def build_row(
+    y: Tensor, stated: Damage, x_shape: Shape | None, estimators: Sequence[Estimator], units: ValueRange
+) -> Row:
+    if estimators and units != UNIT:
+        raise Refused(f"estimators look at pictures on [0, 1], but this prior's range is {units}. Leave them out.")
     if estimators and y.ndim not in (2, 3):
         raise BadRow(f"estimators look at pictures, but y has the shape {list(y.shape)}. Leave them out.")
     damage, confidences = estimate_with(estimators, _picture(y), stated) if estimators else (stated, {})
     operator = _operator(damage)
     try:
         noise = damage.noise or Gaussian(sigma=0)
-        problem = checked_problem(y, operator, noise, damage.tensors, x_shape, MAX_WHOLE_PIXELS)
+        problem = checked_problem(y, operator, noise, damage.tensors, x_shape, MAX_WHOLE_PIXELS, units)
     except BadRow as error:
         if x_shape is None and str(error).startswith("y_shape"):
             raise BadRow(f"{error} Give the unknown's shape as x_shape=(channels, height, width).") from None
@@ -78,9 +86,10 @@ def build_row(y: Tensor, stated: Damage, x_shape: Shape | None, estimators: Sequ
     if damage.noise is None:
         noise, confidences["noise"] = _estimated_noise(problem)
         problem = replace(problem, noise=noise)
-    return Row(
-        problem, confidences, damage_keys(stated.operator or implied_operator(set(stated.tensors)), stated.noise)
-    )
+        noise = noise_as_stated(problem, operator, units)
+    keys = damage_keys(stated.operator or implied_operator(set(stated.tensors)), stated.noise)
+    used = {"operator": operator.model_dump(mode="json", exclude_none=True), "noise": noise.model_dump(mode="json")}
+    return Row(problem, confidences, keys, used)
 
 
 def _operator(damage: Damage) -> Operator:

@@ -48,7 +48,7 @@ class _Predictor:
 
     @torch.no_grad()
     def predict(self, model_input: Mapping[str, Any], params: Mapping[str, Any] | None = None) -> np.ndarray:
-        """Images (N, C, H, W) on [0, 1]: `noisy` ones denoised at the level `sigma`, or a sample for each `id`."""
+        """Images (N, C, H, W) in the prior's units: `noisy` ones denoised at `sigma`, or a sample for each `id`."""
         model_input = _columns(model_input)
         keys = set(model_input)
         if keys >= {"noisy", "sigma"}:
@@ -60,21 +60,23 @@ class _Predictor:
         raise Refused("A prior predicts from a dictionary or data frame with noisy and sigma, or with id (and label).")
 
     def _denoise(self, noisy: np.ndarray, sigma: np.ndarray) -> np.ndarray:
-        channels = self._prior.card.channels
+        channels, units = self._prior.card.channels, self._prior.card.units
         if noisy.ndim != 4 or noisy.shape[1] != channels or sigma.size not in (1, len(noisy)) or not (sigma > 0).all():
             raise Refused(
                 f"noisy has the shape {list(noisy.shape)} and sigma is {sigma!s:.60}. "
                 f"Give [images, {channels}, height, width], and one positive level or one for each image."
             )
-        levels = 2 * torch.from_numpy(sigma).flatten().expand(len(noisy))
-        return to_unit_range(self._prior(to_model_range(torch.from_numpy(noisy)), levels)).numpy()
+        levels = 2 / units.width * torch.from_numpy(sigma).flatten().expand(len(noisy))
+        denoised = self._prior(to_model_range(units.to_unit(torch.from_numpy(noisy))), levels)
+        return units.from_unit(to_unit_range(denoised)).numpy()
 
     def _sample(self, ids: list[Any], labels: list[Any] | None) -> np.ndarray:
         prior, card = self._prior, self._prior.card
         classes = None if labels is None else torch.tensor([prior.class_index(str(each)) for each in labels])
         denoiser = clipped(prior if classes is None else labelled(prior, classes))
         like = torch.empty(len(ids), card.channels, *card.size)
-        return to_unit_range(DPMSolver().sample(denoiser, card.sde, like, RowNoise(0, ids, "sample"))).numpy()
+        drawn = DPMSolver().sample(denoiser, card.sde, like, RowNoise(0, ids, "sample"))
+        return card.units.from_unit(to_unit_range(drawn)).numpy()
 
 
 def _load_pyfunc(path: str) -> _Predictor:

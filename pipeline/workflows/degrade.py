@@ -2,14 +2,18 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
+from itertools import islice
 
 from pydantic import Field, PositiveInt
 
-from pipeline.data.datasets.sources import ImageSource, find_images, paths_are_ids
+from pipeline.data.datasets.sources import ImageSource, find_images, paths_are_ids, read_chunk
+from pipeline.data.images.codec import format_name
+from pipeline.data.images.values import is_array, read_values
 from pipeline.data.results.schemas import measurement_schema
 from pipeline.data.results.store import RowStore
-from pipeline.errors import Refused
+from pipeline.errors import BadRow, Refused
 from pipeline.evaluation.findings import ResultStats
 from pipeline.inference.engine.batching import Batching, Reader
 from pipeline.inference.engine.pool import run_pool
@@ -20,14 +24,17 @@ from pipeline.inverse.noise import AnyNoise, Gaussian
 from pipeline.inverse.operators import AnyOperator, Chain, Operator
 from pipeline.runtime.cluster.resources import Device
 from pipeline.runtime.console import ProgressBar, log
+from pipeline.units import Range, ValueRange
 from pipeline.workflows.common.config import IMAGES, BatchConfig, PathOrUri, started
 from pipeline.workflows.common.moved_input import ONE_BY_ONE, digests_of, why_not_the_same
 from pipeline.workflows.common.operator_files import KERNEL, digests, read_given
 from pipeline.workflows.common.output_dir import Output
+from pipeline.workflows.common.sizes import Size
 from pipeline.workflows.common.summary import BatchSummary, headline
 
 SHARD_ROWS = 1024
 BATCH = 32
+MOST_TRIED = 64
 _REMEDIES = {
     "kernel": "Set operator.sigma or kernel=FILE, or use operator.kind=motion_blur.",
     "mask": "Set mask=FILE, or use operator.kind=random_mask or box_mask.",
@@ -38,11 +45,14 @@ class DegradeConfig(BatchConfig):
     input: PathOrUri = Field(description=IMAGES)
     output: PathOrUri = Field(description="The folder for the measurements' Parquet files.")
     operator: AnyOperator | None = Field(None, description="What is measured. By default, the image itself.")
-    noise: AnyNoise = Field(Gaussian(sigma=0.05), description="What is added to it.")
+    noise: AnyNoise = Field(Gaussian(sigma=0.05), description="What is added to it, in its own units.")
     mask: PathOrUri | None = Field(None, description="An image for operator.kind=mask: white where pixels are missing.")
     kernel: PathOrUri | None = Field(None, description=KERNEL)
-    size: int | None = Field(
-        None, ge=1, le=4096, description="First resize the short side to this, and crop the centre."
+    size: Size | None = Field(
+        None, description="First resize and crop the centre, to this side, or to this height and width, as [16,24]."
+    )
+    range: Range | None = Field(
+        None, description="As in train: read pictures as their stored numbers, and clip all values to this range."
     )
     limit: PositiveInt | None = Field(None, description="Only the first so many images.")
     device: Device = Field("cpu", description="This job runs no network, so by default it leaves the GPUs to others.")
@@ -58,13 +68,14 @@ def degrade(config: DegradeConfig) -> BatchSummary:
         given = {
             key: read_given(key, place) for key, place in (("kernel", config.kernel), ("mask", config.mask)) if place
         }
-        work = DegradeTask(
-            config.operator or implied_operator(set(given)), config.noise, given, config.size, config.seed
-        )
+        units = ValueRange(*config.range) if config.range else None
+        floats, operator = bool(units) or _starts_with_array(whole), config.operator or implied_operator(set(given))
+        work = DegradeTask(operator, config.noise, given, config.size, config.seed, floats, units)
         _check_given(work.operator, set(given))
         plan = config.plan(cluster, most=1 + source.count // BATCH)
-        store = RowStore(output.folder, measurement_schema(work.operator.stored().needs()), "source_digest")
+        store = RowStore(output.folder, measurement_schema(work.operator.stored().needs(), floats), "source_digest")
         settings = config.model_dump(mode="json", include={"operator", "noise", "size", "seed"})
+        settings |= {"range": config.range and list(config.range), "truth": "floats"} if floats else {}
 
         def readers(batching: Batching, images: ImageSource) -> list[Reader]:
             return [partial(batching.pictures, images.root, shard, by_path) for shard in images.shards(SHARD_ROWS)]
@@ -110,6 +121,19 @@ def degrade(config: DegradeConfig) -> BatchSummary:
         seconds=seconds,
         _text=[headline("Measured", "image", stats, ok, seconds), f"Measurements: {output.folder}"],
     )
+
+
+def _starts_with_array(source: ImageSource) -> bool:
+    """Whether the first image that can be read is no picture. A column holds either pictures or floats."""
+    entries = (entry for chunk in source.chunks for entry in read_chunk(source.root, chunk))
+    for entry in islice(entries, MOST_TRIED):
+        if format_name(entry.content) not in (None, "TIFF"):
+            return False
+        if is_array(entry.content):
+            return True
+        with suppress(BadRow):
+            return not read_values(entry.content).white
+    return False
 
 
 def _check_given(operator: Operator, given: set[str]) -> None:

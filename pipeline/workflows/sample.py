@@ -7,6 +7,7 @@ from typing import Literal
 import pyarrow as pa
 from pydantic import Field, PositiveInt
 
+from pipeline.data.images.transforms import sides
 from pipeline.data.results.manifest import RESULTS
 from pipeline.data.results.schemas import result_schema
 from pipeline.data.results.store import RowStore
@@ -23,6 +24,8 @@ from pipeline.networks.prior import Prior
 from pipeline.runtime.console import ProgressBar
 from pipeline.workflows.common.config import MODEL, BatchConfig, PathOrUri, started
 from pipeline.workflows.common.output_dir import Output
+from pipeline.workflows.common.own_units import with_suitable_format
+from pipeline.workflows.common.sizes import Size
 from pipeline.workflows.common.summary import BatchSummary, publish
 
 SHOWN = 64
@@ -39,9 +42,13 @@ class SampleConfig(BatchConfig):
     likelihood: AnyLikelihood | None = Field(
         None, description="A plugin's likelihood, whose score is added to the prior's."
     )
-    clip: bool = Field(True, description="Keep each step's estimate of the image within [0, 1].")
-    size: int | None = Field(None, ge=1, le=4096, description="Height and width. By default, the prior's own.")
-    format: Format = Field("png", description="png fills the column image; tensor fills x with unclamped floats.")
+    clip: bool = Field(True, description="Keep each step's estimate of the image within the prior's range.")
+    size: Size | None = Field(None, description="The side, or height and width, as [16,24]. By default, the prior's.")
+    format: Format = Field(
+        "png",
+        description="png fills the column image. tensor fills x with unclamped floats, "
+        "and is the default for a prior with a range of its own.",
+    )
     batch_size: PositiveInt | Literal["auto"] = Field("auto", description="Images that a worker draws at once.")
 
 
@@ -53,8 +60,9 @@ def sample(config: SampleConfig) -> BatchSummary:
         plan = config.plan(cluster, most=config.count)
         plan = plan.exact() if config.sampler.kind == "adaptive" else plan
         model = output.pin(config.model)
+        config = with_suitable_format(config, model.prior.card)
         label, index = _class(config, model.prior)
-        size = model.prior.card.size if config.size is None else (config.size, config.size)
+        size = model.prior.card.size if config.size is None else sides(config.size)
         store = RowStore(
             output.folder / RESULTS, result_schema(pa.int64(), [pa.field("label", pa.string())]), "input_digest"
         )

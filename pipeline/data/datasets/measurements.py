@@ -23,7 +23,7 @@ from pipeline.data.datasets.tensor_cells import (
     cell_values,
     small_cell,
 )
-from pipeline.data.images.codec import decode
+from pipeline.data.images.values import read_values
 from pipeline.data.results.schemas import RESULT_COLUMNS, check_version
 from pipeline.data.storage.listing import Listing
 from pipeline.data.storage.location import Location
@@ -37,6 +37,7 @@ from pipeline.data.storage.parquet import (
 )
 from pipeline.errors import BadRow, Refused, Stopped
 from pipeline.settings import parse_json
+from pipeline.units import UNIT, ValueRange
 
 SHARE_ROWS, SHARE_BYTES = 4096, 256 * 2**20
 
@@ -69,17 +70,19 @@ class Measurement:
     def pixels(self) -> int:
         return math.prod((self.x_shape or self.tensors["y"].shape)[-2:]) if self.fault is None else 1
 
-    def true_image(self, shape: Shape) -> np.ndarray | None:
+    def true_image(self, shape: Shape, units: ValueRange = UNIT) -> np.ndarray | None:
+        """In the data's own units, for a prior with this range."""
         if self.truth is None:
             return None
         try:
-            truth = decode(self.truth) if isinstance(self.truth, bytes) else self.truth
+            truth = read_values(self.truth, units).array if isinstance(self.truth, bytes) else self.truth
         except BadRow as error:
             raise BadRow(f"truth cannot be read: {error}") from error
         if truth.size != math.prod(shape) or (truth.ndim > 1 and truth.shape[-2:] != shape[-2:]):
             raise BadRow(f"truth has the shape {list(truth.shape)}, but the unknown has {list(shape)}.")
-        if not np.isfinite(truth).all() or np.abs(truth).max() > 4:
-            raise BadRow(f"truth reaches {np.abs(truth).max():g}, but intensities are on [0, 1].")
+        truth = truth.astype(np.float32, copy=False)
+        if not np.isfinite(truth).all() or np.abs(units.to_unit(truth)).max() > 4:
+            raise BadRow(f"truth reaches {np.abs(truth).max():g}, but the prior's values are on {units}.")
         return truth.reshape(shape)
 
 

@@ -34,7 +34,7 @@ RESULT_COLUMNS = {
 
 
 def _stamped(columns: Mapping[str, pa.DataType], image_column: str) -> pa.Schema:
-    features = {"info": {"features": {image_column: {"_type": "Image"}}}}
+    features = {"info": {"features": {image_column: {"_type": "Image"}} if columns[image_column] == IMAGE else {}}}
     return pa.schema(columns.items(), {_VERSION_KEY: str(FORMAT_VERSION), b"huggingface": json.dumps(features)})
 
 
@@ -46,12 +46,13 @@ def tensor_fields(names: Iterable[str]) -> list[pa.Field]:
     return [field for name in names for field in (pa.field(name, FLOATS), pa.field(f"{name}_shape", SHAPE))]
 
 
-def measurement_schema(tensors: Iterable[str]) -> pa.Schema:
+def measurement_schema(tensors: Iterable[str], float_truth: bool = False) -> pa.Schema:
     """`tensors` are the columns that the operator has besides `mask` and `kernel`."""
     columns = {"id": pa.string(), "y": FLOATS, "y_shape": SHAPE, "operator": pa.string(), "noise": pa.string()}
     for name in dict.fromkeys(["mask", "kernel", *tensors]):
         columns |= {name: pa.list_(pa.bool_()) if name == "mask" else FLOATS, f"{name}_shape": SHAPE}
-    return _stamped({**columns, "x_shape": SHAPE, "truth": IMAGE, "source_digest": pa.string()}, "truth")
+    truth = {"truth": FLOATS, "truth_shape": SHAPE} if float_truth else {"truth": IMAGE}
+    return _stamped({**columns, "x_shape": SHAPE, **truth, "source_digest": pa.string()}, "truth")
 
 
 def check_version(file: Location, schema: pa.Schema) -> None:

@@ -14,38 +14,69 @@ from pipeline.errors import BadRow
 from pipeline.evaluation.findings import LABELS, WORST, ResultStats, Row
 from pipeline.evaluation.report.render import Item, Section
 from pipeline.inverse.intervals import covered
+from pipeline.units import UNIT, ValueRange
 
 
-def _result(store: RowStore, row: Row) -> np.ndarray:
+def _details(store: RowStore, row: Row) -> dict[str, Any]:
+    return json.loads(store.fetch(row["part"], row["id"], ["details"])["details"])
+
+
+def _units(details: dict[str, Any]) -> ValueRange:
+    return ValueRange(*details.get("range", UNIT))
+
+
+def _window(units: ValueRange) -> dict[str, str]:
+    return {} if units == UNIT else {"black to white": f"{units.low:.4g} to {units.high:.4g}"}
+
+
+def _result(store: RowStore, row: Row, units: ValueRange) -> np.ndarray:
+    """On [0, 1]."""
     cells = store.fetch(row["part"], row["id"], ["image", "x", "x_shape"])
-    return decode(cells["image"]["bytes"]) if cells["image"] else np.reshape(np.float32(cells["x"]), cells["x_shape"])
+    if cells["image"]:
+        return decode(cells["image"]["bytes"])
+    return units.to_unit(np.reshape(np.float32(cells["x"]), cells["x_shape"]))
 
 
 def sample_sections(store: RowStore, findings: ResultStats) -> list[Section]:
-    items = [Item(str(row["id"]), {"Sample": _result(store, row)}, {}) for row in findings.first]
-    return [Section("Samples", f"The first {len(items):,} of {findings.ok:,}.", items)]
+    units = _units(_details(store, findings.first[0])) if findings.first else UNIT
+    items = [Item(str(row["id"]), {"Sample": _result(store, row, units)}, {}) for row in findings.first]
+    window = "".join(f" From {name}: {text}." for name, text in _window(units).items())
+    return [Section("Samples", f"The first {len(items):,} of {findings.ok:,}.{window}", items)]
+
+
+def _measured(y: np.ndarray, units: ValueRange) -> tuple[str, np.ndarray]:
+    """A title and a picture. What is on another scale than the images, as a sinogram is, is shown on its own."""
+    known = y[np.isfinite(y)]
+    known = known if known.size else np.array(units)
+    own = ValueRange(float(known.min()), float(known.max()))
+    alike = 0.05 <= own.width / units.width <= 4 and -0.5 <= units.to_unit(np.median(known)) <= 1.5
+    if alike or not own.width or (units == UNIT and -1 <= own.low <= own.high <= 2):
+        return "Measurement", np.nan_to_num(units.to_unit(y))
+    return f"Measurement, {own.low:.3g} to {own.high:.3g}", np.nan_to_num(own.to_unit(y))
 
 
 def _item(store: RowStore, row: Row, measurement: Measurement | None) -> Item:
-    result = _result(store, row)
-    pictures: dict[str, Any] = {"Measurement": None, "Result": result, "Truth": None}
+    units = _units(details := _details(store, row))
+    pictures = {"Result": (result := _result(store, row, units))}
     # A row of an earlier run may have left the input, or have changed.
     if measurement and not measurement.fault:
         y, mask = measurement.tensors["y"], measurement.tensors.get("mask")
         hidden = mask is not None and mask.shape == y.shape[-2:] and "mask" in row["group"]
-        pictures["Measurement"] = np.nan_to_num(np.where(mask, y, 0) if hidden and mask is not None else y)
+        title, picture = _measured(np.where(mask, y, np.nan) if hidden and mask is not None else y, units)
+        pictures = {title: picture, **pictures}
         with suppress(BadRow):
-            pictures["Truth"] = measurement.true_image(result.shape)
-    if spread := json.loads(store.fetch(row["part"], row["id"], ["details"])["details"]).get("spread"):
-        pictures[f"Spread, 0 to {spread['max']:.2g}"] = spread_picture(spread)
-    shown = {name: each for name, each in pictures.items() if each is not None}
-    return Item(str(row["id"]), shown, values_of(row) | {"task": row["group"]})
+            if (truth := measurement.true_image(result.shape, units)) is not None:
+                pictures["Truth"] = units.to_unit(truth)
+    if spread := details.get("spread"):
+        pictures[f"Spread, 0 to {spread['max']:.{2 if spread['max'] < 10 else 4}g}"] = spread_picture(spread)
+    return Item(str(row["id"]), pictures, values_of(row) | {"task": row["group"]} | _window(units))
 
 
 def _bounds_item(store: RowStore, row: Row, shown: Item) -> Item:
     cells = store.fetch(row["part"], row["id"], ["lower", "upper", "lower_shape"])
     lower, upper = (np.reshape(np.float32(cells[name]), cells["lower_shape"]) for name in ("lower", "upper"))
     width = (upper - lower).mean(axis=0, keepdims=True)
+    lower, upper = map(_units(_details(store, row)).to_unit, (lower, upper))
     pictures = {
         "Lower bound": lower,
         "Upper bound": upper,

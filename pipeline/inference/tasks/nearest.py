@@ -9,13 +9,14 @@ import numpy as np
 import ray
 
 from pipeline.data.datasets.sources import Chunk, ImageSource, read_chunk, read_chunks
-from pipeline.data.images.codec import decode
 from pipeline.data.images.transforms import fit, to_bytes, with_channels
+from pipeline.data.images.values import read_values
 from pipeline.data.storage.location import Location
 from pipeline.errors import BadRow, Refused
 from pipeline.runtime.cluster.datasets import stream_values
 from pipeline.runtime.cluster.events import EventQueue
 from pipeline.runtime.console import ProgressBar
+from pipeline.units import UNIT, ValueRange
 
 MAX_SIDE = 64
 """Larger images are compared at this size."""
@@ -30,13 +31,27 @@ class Neighbour(NamedTuple):
     row: int
 
 
-def thumbnail(image: np.ndarray, channels: int, side: int) -> np.ndarray:
-    """An 8-bit thumbnail. The image is first resized to `side`, as it was in training."""
-    return to_bytes(fit(fit(with_channels(image, channels), side), min(side, MAX_SIDE)))
+class Framing(NamedTuple):
+    """How a prior's training saw its images."""
+
+    channels: int
+    size: tuple[int, int]
+    units: ValueRange = UNIT
+
+    def thumbnail(self, content: bytes) -> np.ndarray:
+        image = read_values(content, self.units).on_unit(self.units)
+        return thumbnail(fit(with_channels(image, self.channels), self.size))
+
+
+def thumbnail(image: np.ndarray) -> np.ndarray:
+    """In 8 bits, of an image on [0, 1] at the size of training."""
+    scale = min(1, MAX_SIDE / max(image.shape[1:]))
+    height, width = (max(1, round(scale * side)) for side in image.shape[1:])
+    return to_bytes(fit(image, (height, width)))
 
 
 def _search(
-    root: Location, chunks: Sequence[Chunk], shared: "np.ndarray | ray.ObjectRef[np.ndarray]", side: int
+    root: Location, chunks: Sequence[Chunk], shared: "np.ndarray | ray.ObjectRef[np.ndarray]", framing: Framing
 ) -> Iterator[tuple[list[Neighbour], int, list[tuple[str, str]]]]:
     queries = shared if isinstance(shared, np.ndarray) else ray.get(shared)
     # Whole numbers in float64 add up exactly, so neither the order nor the workers change a result.
@@ -47,7 +62,7 @@ def _search(
         for chunk, entries in zip(chunks, read_chunks(root, chunks), strict=True):
             for entry in entries:
                 try:
-                    yield thumbnail(decode(entry.content), queries.shape[1], side).ravel(), entry.id, chunk, entry.row
+                    yield framing.thumbnail(entry.content).ravel(), entry.id, chunk, entry.row
                 except BadRow as error:
                     failures.append((entry.id, str(error)))
 
@@ -71,7 +86,7 @@ def _nearer(one: list[Neighbour], other: list[Neighbour]) -> list[Neighbour]:
 
 
 def nearest(
-    source: ImageSource, queries: np.ndarray, side: int, cores: int | None
+    source: ImageSource, queries: np.ndarray, framing: Framing, cores: int | None
 ) -> tuple[list[Neighbour], list[tuple[str, str]]]:
     """For thumbnails (N, C, H, W). With them come the training images that cannot be read.
 
@@ -79,7 +94,7 @@ def nearest(
     """
     shared, best, done = ray.put(queries) if cores else queries, list[Neighbour](), 0
     failures: list[tuple[str, str]] = []
-    readers = [partial(_search, source.root, shard, shared, side) for shard in source.shards(SHARD_ROWS)]
+    readers = [partial(_search, source.root, shard, shared, framing) for shard in source.shards(SHARD_ROWS)]
     with ProgressBar("Searching the training images", source.count, "images") as progress_bar:
         parts = stream_values(readers, cores, EventQueue()) if cores else (each for read in readers for each in read())
         for found, count, failed in parts:
@@ -91,6 +106,6 @@ def nearest(
     return best, sorted(failures)
 
 
-def picture_of(root: Location, neighbour: Neighbour, channels: int, side: int) -> np.ndarray:
+def picture_of(root: Location, neighbour: Neighbour, framing: Framing) -> np.ndarray:
     entries = read_chunk(root, neighbour.chunk._replace(rows=neighbour.row + 1))
-    return thumbnail(decode(next(each for each in entries if each.row == neighbour.row).content), channels, side) / 255
+    return framing.thumbnail(next(each for each in entries if each.row == neighbour.row).content) / 255

@@ -12,6 +12,7 @@ from pipeline.inverse.noise import AnyNoise, Noise
 from pipeline.inverse.operators import AnyOperator, Operator
 from pipeline.inverse.problem import Problem
 from pipeline.settings import Settings, explain
+from pipeline.units import UNIT, ValueRange
 
 
 class _RowSettings(Settings):
@@ -35,8 +36,10 @@ def stated_damage(row: Measurement, operator: Operator | None, noise: Noise | No
     return own.operator or operator or implied_operator(set(row.tensors)), own.noise or noise
 
 
-def build_problem(row: Measurement, operator: Operator | None, noise: Noise | None, strength: float = 1.0) -> Problem:
-    """A batch of one, on the CPU."""
+def build_problem(
+    row: Measurement, operator: Operator | None, noise: Noise | None, strength: float = 1.0, units: ValueRange = UNIT
+) -> Problem:
+    """A batch of one, on the CPU and on [0, 1], for a prior with the range `units`."""
     operator, noise = stated_damage(row, operator, noise)
     if noise is None:
         raise BadRow(
@@ -44,4 +47,4 @@ def build_problem(row: Measurement, operator: Operator | None, noise: Noise | No
         )
     tensors = {name: torch.from_numpy(values.copy()) for name, values in row.tensors.items()}
     y = tensors.pop("y")
-    return checked_problem(y, operator, noise.times(strength), tensors, row.x_shape)
+    return checked_problem(y, operator, noise.times(strength), tensors, row.x_shape, units=units)

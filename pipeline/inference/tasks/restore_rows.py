@@ -12,7 +12,7 @@ from pipeline.data.images.transforms import resized, with_channels
 from pipeline.data.results.schemas import tensor_cells
 from pipeline.data.results.std_map import pack_spread
 from pipeline.errors import BadRow
-from pipeline.evaluation.metrics import psnr, ssim
+from pipeline.evaluation.metrics import psnr, scored_truth, ssim
 from pipeline.inference.engine.worker import OverlappingTask, Record, WorkerContext
 from pipeline.inference.tasks.bounds import Bounding, Conditions, Scoring
 from pipeline.inference.tasks.problems import build_problem, stated_damage
@@ -45,21 +45,26 @@ class RestoreRowsTask(OverlappingTask):
     intervals: Scoring | Bounding | None = None
 
     def __call__(self, rows: Sequence[Measurement], context: WorkerContext) -> list[Record]:
-        failures, valid_rows = [], []
+        failures, valid_rows, units = [], [], context.prior.card.units
         for row in rows:
             try:
-                problem = build_problem(row, self.operator, self.noise, self.strength)
+                problem = build_problem(row, self.operator, self.noise, self.strength, units)
                 self._check_uncertainty(row, problem)
-                valid_rows.append((row, problem, row.true_image(problem.x_shape)))
+                valid_rows.append((row, problem, row.true_image(problem.x_shape, units)))
             except BadRow as error:
                 failures.append(self.failed(row, str(error)))
         if not valid_rows:
             return failures
         problems, ids = [problem for _, problem, _ in valid_rows], [row.id for row, _, _ in valid_rows]
+        # A row's own tensors can decide how it is brought to [0, 1].
+        if len({(type(each.operator), repr(each.noise)) for each in problems}) > 1:
+            return [record for row, _, _ in valid_rows for record in self([row], context)] + failures
         solution, flags = context.compute(lambda: self._solve(problems, ids, context))
+        operator, noise = stated_damage(valid_rows[0][0], self.operator, self.noise)
+        assert noise is not None
         details = {
-            "operator": problems[0].operator.model_dump(mode="json", exclude_none=True),
-            "noise": problems[0].noise.model_dump(mode="json"),
+            "operator": operator.model_dump(mode="json", exclude_none=True),
+            "noise": noise.times(self.strength).model_dump(mode="json"),
             "seed": self.seed,
             **({} if self.label is None else {"label": self.label}),
         }
@@ -70,18 +75,20 @@ class RestoreRowsTask(OverlappingTask):
                 None if each is None else each[place].numpy() for each in (solution.spread, solution.draws)
             )
             before = None if truth is None else as_image(problem)
-            known = {} if before is None or truth is None else {"measurement_psnr": psnr(before, truth)}
+            scored = None if truth is None else scored_truth(truth, units)
+            known = {} if before is None or scored is None else {"measurement_psnr": psnr(before, scored)}
             solver = {"solver": solution.details_of(row.id), "flags": flags[row.id]}
             try:
                 if not math.isfinite(residual) or (spread is not None and not np.isfinite(spread).all()):
                     raise BadRow(NOT_FINITE)
                 columns, drawn = self._uncertainty(row, problem, x, spread, draws, truth)
-                cells = self.results.ok(row, x, solver | details | known | drawn)
+                cells = self.results.ok(row, x, solver | details | known | drawn, units)
                 cells |= columns | row.carried | {"residual": residual}
             except BadRow as error:
                 results.append(self.failed(row, str(error)))
             else:
-                results.append(cells if truth is None else cells | {"psnr": psnr(x, truth), "ssim": ssim(x, truth)})
+                x = units.to_unit(x)
+                results.append(cells if scored is None else cells | {"psnr": psnr(x, scored), "ssim": ssim(x, scored)})
         return results + failures
 
     def _check_uncertainty(self, row: Measurement, problem: Problem) -> None:
@@ -120,7 +127,7 @@ class RestoreRowsTask(OverlappingTask):
     def _solve(
         self, problems: list[Problem], ids: list[str | int], context: WorkerContext
     ) -> tuple[Solution, dict[str | int, list[str]]]:
-        """The solution, back on the host, and each row's flags."""
+        """The solution, back on the host and in the data's own units, and each row's flags."""
         batch = collate(problems, context.device)
         solution = solve(
             context.prior,
@@ -137,7 +144,8 @@ class RestoreRowsTask(OverlappingTask):
         saved = solution.x if self.results.format == "tensor" else solution.x.clamp(0, 1)
         flags = dict(zip(ids, Fit.of(batch, saved).flags(batch.x_shape, context.prior.card), strict=True))
         spread = None if solution.spread is None else solution.spread.cpu()
-        return Solution(solution.x.cpu(), solution.residual.cpu(), solution.details, spread, solution.draws), flags
+        on_host = Solution(solution.x.cpu(), solution.residual.cpu(), solution.details, spread, solution.draws)
+        return on_host.in_units(context.prior.card.units), flags
 
     def failed(self, row: Measurement, cause: str) -> Record:
         return self.results.failed(row, f'{row.file}, id "{row.id}": {cause}') | row.carried

@@ -36,7 +36,11 @@ class SampleTask:
             {"sampler": self.sampler.model_dump(mode="json"), "seed": self.seed},
             self.images(rows, context),
         )
-        return [self.results.ok(row, x, details) | {"label": self.label} for row, x in zip(rows, images, strict=True)]
+        units = context.prior.card.units
+        return [
+            self.results.ok(row, x, details, units) | {"label": self.label}
+            for row, x in zip(rows, units.from_unit(images), strict=True)
+        ]
 
     def failed(self, row: Draw, cause: str) -> Record:
         return self.results.failed(row, cause) | {"label": self.label}

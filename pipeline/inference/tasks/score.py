@@ -81,7 +81,7 @@ class ScoreTask:
             raise BadRow("its score is not finite. Check the model's weights.")
         arrays = {name: each.cpu().numpy() if name == "features" else each.tolist() for name, each in scores.items()}
         if self.thumbnails:
-            arrays["thumbnail"] = [thumbnail(each, card.channels, max(card.size)) for each in truths]
+            arrays["thumbnail"] = [thumbnail(each) for each in truths]
         return [
             {"id": row.id, "digest": row.digest, **{name: each[index] for name, each in arrays.items()}}
             for index, row in enumerate(rows)

@@ -132,8 +132,10 @@ def _of_measurement(trial: int, row: Measurement, task: RestoreRowsTask, context
     (record,) = task([row], context)
     if record["status"] == "failed":
         raise BadRow(record["error"].removeprefix(f'{row.file}, id "{row.id}": '))
-    problem, x = build_problem(row, task.operator, task.noise), np.reshape(record["x"], record["x_shape"])
-    arrays = {BEFORE: as_image(problem), trial: x, TRUTH: row.true_image(problem.x_shape)}
+    units = context.prior.card.units
+    problem = build_problem(row, task.operator, task.noise, units=units)
+    x, truth = units.to_unit(np.reshape(record["x"], record["x_shape"])), row.true_image(problem.x_shape, units)
+    arrays = {BEFORE: as_image(problem), trial: x, TRUTH: None if truth is None else units.to_unit(truth)}
     pages: Any = {column: Page(as_picture(each).clip(0, 1)) for column, each in arrays.items() if each is not None}
     return _Outcome(pages, {name: record.get(name) for name in ("psnr", "ssim", "residual")})
 

@@ -12,6 +12,7 @@ from pipeline.inverse.operators.jpeg import Jpeg
 from pipeline.inverse.operators.mask import Mask
 from pipeline.inverse.operators.multicoil_mri import MulticoilMri
 from pipeline.inverse.operators.radon import Radon
+from pipeline.inverse.operators.rescale import Rescale
 from pipeline.inverse.operators.saturation import Saturation
 
 __all__ = [
@@ -31,5 +32,6 @@ __all__ = [
     "Operator",
     "Radon",
     "RandomMask",
+    "Rescale",
     "Saturation",
 ]

@@ -16,6 +16,7 @@ from pipeline.runtime.tracking import registry
 from pipeline.version import __version__
 from pipeline.workflows.common.config import Summary, started
 from pipeline.workflows.common.output_dir import Output
+from pipeline.workflows.common.own_units import check_suits_pictures
 from pipeline.workflows.compare.config import CompareConfig, Trial
 from pipeline.workflows.compare.sample import draw_sample
 
@@ -44,6 +45,8 @@ def compare(config: CompareConfig) -> CompareSummary:
             raise Refused(f"output {output.folder} already holds {PICTURES}, which is not ours. Choose another output.")
         sample = draw_sample(config, trials, output)
         models = {name: registry.pin(name) for name in dict.fromkeys(trial.config.model for trial in trials)}
+        for name, model in models.items() if sample.originals else ():
+            check_suits_pictures(name, model.prior.card)
         if config.overrides:
             log("The trials do not use overrides. Their commands keep the key.")
         output.check({}, has_results=lambda: False)

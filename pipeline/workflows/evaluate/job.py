@@ -9,6 +9,7 @@ from typing import Any, Literal
 from pydantic import Field, PositiveInt
 
 from pipeline.data.datasets.sources import find_images
+from pipeline.data.images.transforms import sides
 from pipeline.data.results.manifest import SUMMARY
 from pipeline.diffusion.samplers import AnySampler, DPMSolver
 from pipeline.errors import Refused, Stopped
@@ -18,14 +19,17 @@ from pipeline.inference.engine.batching import Batching, Reader
 from pipeline.inference.engine.pool import run_pool
 from pipeline.inference.engine.pool_job import RunStats
 from pipeline.inference.engine.worker import BatchTask, Record
+from pipeline.inference.tasks.nearest import Framing
 from pipeline.inference.tasks.records import ResultRows
 from pipeline.inference.tasks.sample import SampleTask
 from pipeline.inference.tasks.score import MetricName, ScoreTask
 from pipeline.networks.prior import PriorConfig
 from pipeline.runtime.console import ProgressBar, log
 from pipeline.runtime.tracking import versions
+from pipeline.units import UNIT
 from pipeline.workflows.common.config import IMAGES, MODEL, BatchConfig, PathOrUri, started
 from pipeline.workflows.common.output_dir import Output
+from pipeline.workflows.common.sizes import ScoredSize
 from pipeline.workflows.common.summary import BatchSummary, publish
 from pipeline.workflows.evaluate.samples import (
     DISTANCES,
@@ -45,8 +49,8 @@ class EvaluateConfig(BatchConfig):
     input: PathOrUri = Field(description=IMAGES)
     output: PathOrUri = Field(description="The folder for summary.json and report.html.")
     metrics: tuple[MetricName, ...] = Field(("denoising_error",), min_length=1, description="What to measure.")
-    size: int | None = Field(
-        None, ge=3, le=2048, description="Height and width to score at, to compare priors. By default, the prior's own."
+    size: ScoredSize | None = Field(
+        None, description="The side to score at, or height and width, to compare priors. By default, the prior's own."
     )
     training: PathOrUri | None = Field(None, description="The prior's training images, to find each sample's nearest.")
     samples: int | None = Field(
@@ -72,7 +76,7 @@ def evaluate(config: EvaluateConfig) -> BatchSummary:
         count = config.samples or min(USUAL_SAMPLES, max(LEAST_ROWS, source.count // 2)) if distances or training else 0
         plan = config.plan(cluster, most=max(count, source.count)).exact()
         model = output.pin(config.model)
-        size = (config.size, config.size) if config.size else model.prior.card.size
+        size = sides(config.size) if config.size else model.prior.card.size
         _check(config, model.prior.card, source.count, bool(distances))
         output.check(_settings(config, count), (output.folder / SUMMARY).exists)
         place = config.features if config.features.startswith("hf://") else os.path.abspath(config.features)
@@ -123,7 +127,8 @@ def evaluate(config: EvaluateConfig) -> BatchSummary:
                     if cluster.engine == "auto" and training.count > SHARD_ROWS:
                         cluster.start_ray()
                     cores = plan.cores if cluster.engine == "ray" else None
-                    sections.append(add_nearest(findings, training, samples, real, max(size), cores))
+                    framing = Framing(model.prior.card.channels, size, model.prior.card.units)
+                    sections.append(add_nearest(findings, training, samples, real, framing, cores))
                 sections.append(sample_section(samples))
             elif count:
                 findings.notes.append("  Too few images can be read to compare samples with.")
@@ -156,6 +161,10 @@ def _check(config: EvaluateConfig, card: PriorConfig, images: int, distances: bo
             f"input has {images:,} images, but the distances take {2 * LEAST_ROWS} to {MAX_COMPARED:,}. "
             "Add images, or set limit."
         )
+    if distances and card.channels not in (1, 3):
+        raise Refused(f"The distances take grey or RGB, but this prior has {card.channels} channels. Leave them out.")
+    if "bits_per_dimension" in config.metrics and card.units != UNIT:
+        raise Refused(f"bits_per_dimension is for 8-bit pictures, but this prior is for {card.units}. Leave it out.")
     if config.training and card.patches:
         raise Refused("training is set, but this prior draws patches, which no whole image is near. Leave it out.")
     if "ssim" in config.metrics and not config.size and min(card.size) < 3:

@@ -14,7 +14,7 @@ from pipeline.evaluation.metrics import mean_and_interval
 from pipeline.evaluation.report.render import Item, Section
 from pipeline.inference.engine.batching import Draw
 from pipeline.inference.engine.worker import Record, WorkerContext
-from pipeline.inference.tasks.nearest import nearest, picture_of, thumbnail
+from pipeline.inference.tasks.nearest import Framing, nearest, picture_of, thumbnail
 from pipeline.inference.tasks.records import NOT_FINITE
 from pipeline.inference.tasks.sample import SampleTask
 
@@ -35,7 +35,7 @@ class DescribeSamplesTask:
             raise BadRow(NOT_FINITE)
         features = self.features(images, context.device).cpu().numpy() if self.features else [None] * len(rows)
         return [
-            {"id": row.id, "features": own, "thumbnail": thumbnail(image, len(image), max(image.shape[1:]))}
+            {"id": row.id, "features": own, "thumbnail": thumbnail(image)}
             for row, image, own in zip(rows, images, features, strict=True)
         ]
 
@@ -63,12 +63,12 @@ def add_nearest(
     training: ImageSource,
     samples: list[Record],
     real: list[Record],
-    side: int,
+    framing: Framing,
     cores: int | None,
 ) -> Section:
     """Find each sample's nearest training image. Held-out images show how near one is by chance."""
     queries = [*samples, *sorted(real, key=lambda row: row["digest"])[: len(samples)]]
-    found, failures = nearest(training, np.stack([row["thumbnail"] for row in queries]), side, cores)
+    found, failures = nearest(training, np.stack([row["thumbnail"] for row in queries]), framing, cores)
     for name, cause in failures:
         findings.fail(f"{training.root}/{name}", cause)
     for key, part in (("nearest_distance", found[: len(samples)]), ("nearest_distance_floor", found[len(samples) :])):
@@ -84,7 +84,7 @@ def add_nearest(
             f"sample {row['id']}",
             {
                 "Sample": row["thumbnail"] / 255,
-                "Training image": picture_of(training.root, each, len(row["thumbnail"]), side),
+                "Training image": picture_of(training.root, each, framing),
             },
             {"distance": f"{each.distance:.3g}", "from": each.id},
         )

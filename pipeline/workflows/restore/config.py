@@ -76,7 +76,8 @@ class RestoreConfig(BatchConfig):
     )
     format: Annotated[Literal["png", "tiff", "jpeg", "jp2", "same", "tensor"], BeforeValidator(_spelt)] = Field(
         "png",
-        description="Of an archive's copies. same keeps each original's. For measurements: png, or tensor for floats.",
+        description="Of an archive's copies. same keeps each original's. For measurements: png, or tensor for floats, "
+        "which is the default for a prior with a range of its own.",
     )
     names: Literal["suffixed", "same"] = Field(
         "suffixed",

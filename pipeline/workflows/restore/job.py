@@ -15,6 +15,7 @@ from pipeline.runtime.console import ProgressBar
 from pipeline.workflows.common.config import started
 from pipeline.workflows.common.moved_input import why_not_the_same
 from pipeline.workflows.common.output_dir import Output
+from pipeline.workflows.common.own_units import check_suits_pictures, with_suitable_format
 from pipeline.workflows.common.summary import BatchSummary, publish
 from pipeline.workflows.restore.config import RestoreConfig
 from pipeline.workflows.restore.folder import ArchiveInput
@@ -39,7 +40,12 @@ def restore(config: RestoreConfig) -> BatchSummary:
     with started(config) as cluster:
         output = Output(config.output, "restore")
         source = _source(config, output)
-        plan, model, store = config.plan(cluster, most=source.count), output.pin(config.model), source.store
+        plan, model = config.plan(cluster, most=source.count), output.pin(config.model)
+        if isinstance(source, ArchiveInput):
+            check_suits_pictures(config.model, model.prior.card)
+        else:
+            config = source.config = with_suitable_format(config, model.prior.card)
+        store = source.store
         if config.label is not None:
             model.prior.class_index(config.label)  # Refuses a class that the prior lacks.
         output.check(

@@ -60,7 +60,7 @@ class MeasurementInput:
     def __init__(self, config: RestoreConfig, listing: Listing, output: Output) -> None:
         if loose := sum(map(has_image_extension, listing.names)):
             log(f"The input holds measurements in Parquet, so its {loose:,} image files are not read.")
-        self._config, self._found = config, find_measurements(listing, tensor_columns(), config.limit)
+        self.config, self._found = config, find_measurements(listing, tensor_columns(), config.limit)
         check_settings(config, self._found)
         layout = self._found.layout
         self.count = self._found.count
@@ -86,7 +86,7 @@ class MeasurementInput:
         backfill(self.store, self._found.partitioned, partial(partitioned_ids, self._found))
         stored, self._stamps = self.store.stored, Stamps(self._folder)
         self._shards = self._found.shards
-        if not self._config.recheck:
+        if not self.config.recheck:
             unchanged = {name for name, stamp in self._file_stamps() if self._stamps.has_table(stamp)}
 
             def is_done(chunk: Chunk) -> bool:
@@ -104,13 +104,13 @@ class MeasurementInput:
         return digests_of([partial(ONE_BY_ONE.measurements, whole.layout, shard) for shard in whole.shards])
 
     def readers(self, batching: Batching) -> list[Reader]:
-        if self._config.keep_draws:
-            batching = replace(batching, pixels=min(batching.pixels, KEPT_PIXELS // self._config.samples))
+        if self.config.keep_draws:
+            batching = replace(batching, pixels=min(batching.pixels, KEPT_PIXELS // self.config.samples))
         return [partial(batching.measurements, self._found.layout, shard) for shard in self._shards]
 
     def work(self, model: str) -> BatchTask:
         bounding = self.calibrator.bounding() if self.calibrator else None
-        return replace(rows_task(self._config, model), kept=self._kept, intervals=bounding)
+        return replace(rows_task(self.config, model), kept=self._kept, intervals=bounding)
 
     def keep(self, rows: Sequence[Record]) -> None:
         self.store.add(rows)
@@ -173,7 +173,7 @@ def check_settings(config: RestoreConfig, measurements: MeasurementSet) -> None:
         raise Refused(f"format={config.format} is for an archive, but {root} holds measurements. Use png or tensor.")
     if config.noise is None and "noise" not in columns:
         raise Refused(
-            f"noise is not set, and {root} has no column noise. Add noise.sigma=…, on [0, 1], or noise.kind=poisson."
+            f"noise is not set, and {root} has no column noise. Add noise.sigma=…, in y's units, or noise.kind=poisson."
         )
     if config.operator is not None and "operator" not in columns:
         for name in set(config.operator.needs()) - columns:
