@@ -1,0 +1,83 @@
+"""Deciding whether a picture's dyes have faded, and saying by how much."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pipeline.inverse.estimators.base import Damage, Estimate, Finding
+from pipeline.inverse.estimators.fading.curves import DYES, whole_curve
+from pipeline.inverse.estimators.fading.features import describe
+from pipeline.inverse.estimators.fading.network import FADED, shipped_network
+from pipeline.inverse.estimators.fading.sample import sample_pairs
+
+_SUSPECTED, _SURE = 0.6, 0.9
+"""The probabilities above which fading is reported, and repaired."""
+_FLAT, _SURE_IF_FLAT = 0.6, 0.8
+"""Few sound photographs span less of the scale than this in every channel, so less proof is asked of those."""
+_TONED = 0.08
+"""A picture that is less colourful than this is left whatever the network says."""
+_CAST = "a colour cast that may come from faded dyes"
+_POINTS = 9
+_FAINTEST = 16 / 255
+"""A dye whose image spans less than this is gone."""
+_HARSH = 3.0
+"""A curve that stretches its dye's image more than this makes grain and the scan's own steps show."""
+_NOTABLE = 0.08
+"""The least loss of a dye that is put into words."""
+
+
+def find_fading(y: Tensor, damage: Damage) -> Estimate | None:
+    """Judge a picture (C, H, W) in its own depth. None unless it is in colour, and its dyes seem to have faded."""
+    if len(y) != len(DYES) or (pairs := sample_pairs(y, _observed(y, damage), damage.white)) is None:
+        return None
+    description, network = describe(pairs[None]), shipped_network(damage.device)
+    features, ends = (torch.from_numpy(each).to(damage.device) for each in description[:2])
+    confidence = network.classify(features).softmax(dim=1)[0, FADED].item()
+    if confidence < _SUSPECTED:
+        return None
+    if description.colourfulness[0] < _TONED:
+        finding = Finding(_CAST, left="the picture has so little other colour that it may be a toned monochrome print")
+    elif confidence < (_SURE_IF_FLAT if np.diff(description.ends).max() < _FLAT else _SURE):
+        finding = Finding(_CAST, left="it may also be the scene's own light or colour")
+    else:
+        scanned = ends[..., :1] + ends.diff() * torch.linspace(0, 1, _POINTS, dtype=ends.dtype, device=damage.device)
+        points = scanned, network.restore(features, ends, scanned)
+        finding = _finding(*(each[0].cpu().double().numpy() for each in points))
+    return Estimate(damage.noting("fading", finding), confidence)
+
+
+def _observed(y: Tensor, damage: Damage) -> Tensor | None:
+    """The mask (H, W), unless the picture has been enlarged since."""
+    mask = damage.tensors.get("mask")
+    return None if mask is None or mask.shape[-2:] != y.shape[1:] else mask[(0,) * (mask.ndim - 2)]
+
+
+def _finding(scanned: np.ndarray, restored: np.ndarray) -> Finding:
+    """From points (3, N) of the curves."""
+    spans = np.ptp(scanned, axis=1)
+    if spans.min() < _FAINTEST:
+        return Finding("faded dyes", left=f"too little of the {DYES[spans.argmin()]} dye remains to tell its colours")
+    curves = {dye: whole_curve(*points) for dye, *points in zip(DYES, scanned, restored, strict=True)}
+    losses = {dye: _loss(*points) for dye, *points in zip(DYES, scanned, restored, strict=True)}
+    stretches = np.ptp(restored, axis=1) / spans
+    risk = (
+        f"the {DYES[stretches.argmax()]} dye's contrast was raised {stretches.max():.1f} times, and its grain with it"
+    )
+    return Finding(
+        _words(losses), {"curves": curves, "losses": losses}, risk=risk if stretches.max() > _HARSH else None
+    )
+
+
+def _loss(scanned: np.ndarray, restored: np.ndarray) -> float:
+    """The share of its density that a dye has lost: 1 less the power in Daniell's (2016) model of gain and power."""
+    power = np.polyfit(*(np.log(each[1:].clip(0.01)) for each in (restored, scanned)), deg=1)[0]
+    return round(float(np.clip(1 - power, 0, 1)), 2)
+
+
+def _words(losses: dict[str, float]) -> str:
+    worst = sorted((dye for dye in DYES if losses[dye] >= _NOTABLE), key=lambda dye: -losses[dye])
+    if not worst:
+        return "discoloured dyes, with little loss of density"
+    first, *others = (f"{5 * round(20 * losses[dye])}%" for dye in worst)
+    rest = "".join(f", {dye} {share}" for dye, share in zip(worst[1:], others, strict=True))
+    return f"faded dyes: {worst[0]} has lost about {first}{rest}"
