@@ -17,6 +17,7 @@ from pipeline.inverse.assembly import whole_operator
 from pipeline.inverse.diagnostics import DAMAGE_LEFT, DETAIL_AT_RISK
 from pipeline.inverse.estimators import Damage, Estimator, estimate, estimate_with
 from pipeline.inverse.estimators.base import Finding
+from pipeline.inverse.estimators.fading import find_fading, undo_fading
 from pipeline.inverse.noise import Gaussian, Noise
 from pipeline.inverse.problem import Problem
 
@@ -77,6 +78,9 @@ class Treatment:
 
     def finish(self, picture: Tensor, seed: int) -> None:
         """The last steps, in place on the whole result (C, H, W), which is on the CPU and in its own depth."""
+        if "fading" in self.kinds and (found := find_fading(picture, self.damage)):
+            self.damage, self.confidences["fading"] = found
+            undo_fading(picture, self.damage.findings["fading"], self.damage.white)
 
     def record(self) -> dict[str, Any]:
         """For `details`."""
