@@ -1,4 +1,4 @@
-"""`repair=[fading]` on Kodak photographs with simulated dye loss, on real slides, and on pictures that only look faded."""
+"""`repair=[fading]` on simulated dye loss, on real slides, and on pictures that only look faded."""
 
 import numpy as np
 from skimage.color import deltaE_ciede2000, rgb2lab
@@ -12,7 +12,7 @@ FADES = {
     "loss of yellow": ((0.85, 0.8, 0.55), (0.9, 0.9, 1), 0),
     "loss of all three, with cross-talk": ((0.55, 0.7, 0.62), (0.96, 0.9, 0.82), 0.15),
 }
-"""The share of each dye's density that is left, each channel's gain, and the share of a dye's loss in other channels."""
+"""The share of each dye's density that is left, each channel's gain, and the cross-talk between the dyes."""
 LOOKALIKES = {
     "candlelight": lambda x: x * (1, 0.72, 0.42),
     "low key": lambda x: 0.6 * x**1.6,

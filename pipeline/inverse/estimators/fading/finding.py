@@ -14,8 +14,11 @@ _SUSPECTED, _SURE = 0.6, 0.9
 """The probabilities above which fading is reported, and repaired."""
 _FLAT, _SURE_IF_FLAT = 0.6, 0.8
 """Few sound photographs span less of the scale than this in every channel, so less proof is asked of those."""
-_TONED = 0.08
-"""A picture that is less colourful than this is left whatever the network says."""
+_TONED, _CERTAIN = 0.08, 0.98
+"""Below this colourfulness a picture is repaired only at this probability, and below half of it never."""
+_FILM = np.array([[1.11], [1.055], [1.12]])
+"""The network learnt from digital photographs, and leaves film pale and a little purple. These powers, chosen on the
+film scans of BSDS500, make up for that."""
 _CAST = "a colour cast that may come from faded dyes"
 _POINTS = 9
 _FAINTEST = 16 / 255
@@ -35,14 +38,14 @@ def find_fading(y: Tensor, damage: Damage) -> Estimate | None:
     confidence = network.classify(features).softmax(dim=1)[0, FADED].item()
     if confidence < _SUSPECTED:
         return None
-    if description.colourfulness[0] < _TONED:
+    if description.colourfulness[0] < (_TONED if confidence < _CERTAIN else _TONED / 2):
         finding = Finding(_CAST, left="the picture has so little other colour that it may be a toned monochrome print")
     elif confidence < (_SURE_IF_FLAT if np.diff(description.ends).max() < _FLAT else _SURE):
         finding = Finding(_CAST, left="it may also be the scene's own light or colour")
     else:
         scanned = ends[..., :1] + ends.diff() * torch.linspace(0, 1, _POINTS, dtype=ends.dtype, device=damage.device)
-        points = scanned, network.restore(features, ends, scanned)
-        finding = _finding(*(each[0].cpu().double().numpy() for each in points))
+        restored = network.restore(features, ends, scanned).clamp_min(0)
+        finding = _finding(scanned[0].cpu().double().numpy(), restored[0].cpu().numpy() ** _FILM)
     return Estimate(damage.noting("fading", finding), confidence)
 
 
