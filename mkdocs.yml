@@ -36,6 +36,7 @@ nav:
   - Explanations:
       - Solvers: solvers.md
       - Measuring noise: noise.md
+      - Fading: fading.md
       - Mathematics: mathematics.md
       - Results: results.md
       - Architecture: architecture.md
