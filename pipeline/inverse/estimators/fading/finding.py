@@ -73,7 +73,7 @@ def _finding(scanned: np.ndarray, restored: np.ndarray) -> Finding:
 
 def _loss(scanned: np.ndarray, restored: np.ndarray) -> float:
     """The share of its density that a dye has lost: 1 less the power in Daniell's (2016) model of gain and power."""
-    power = np.polyfit(*(np.log(each[1:].clip(0.01)) for each in (restored, scanned)), deg=1)[0]
+    power = np.polyfit(np.log(restored[1:].clip(0.01)), np.log(scanned[1:].clip(0.01)), 1)[0]
     return round(float(np.clip(1 - power, 0, 1)), 2)
 
 
