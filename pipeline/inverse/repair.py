@@ -13,16 +13,20 @@ import torch.nn.functional as F
 from pydantic import BeforeValidator
 from torch import Tensor
 
+from pipeline.diffusion.randomness import row_generator
+from pipeline.errors import BadRow
 from pipeline.inverse.assembly import whole_operator
 from pipeline.inverse.diagnostics import DAMAGE_LEFT, DETAIL_AT_RISK
 from pipeline.inverse.estimators import Damage, Estimator, estimate, estimate_with
 from pipeline.inverse.estimators.base import Finding
+from pipeline.inverse.estimators.dust.grain import add_grain_to_fills
 from pipeline.inverse.estimators.fading import find_fading, undo_fading
 from pipeline.inverse.noise import Gaussian, Noise
 from pipeline.inverse.problem import Problem
 
 KINDS = ("noise", "dust", "blur", "fading")
 NO_NOISE = Gaussian(sigma=0)
+_BRIGHTEST = 1.5
 
 
 def _listed(value: Any) -> Any:
@@ -76,11 +80,22 @@ class Treatment:
             grain = F.interpolate(grain, x.shape[2:], mode="bicubic")
         return x + self.grain_kept * grain
 
-    def finish(self, picture: Tensor, seed: int) -> None:
+    def finish(self, picture: Tensor, seed: int, row_id: str | int) -> None:
         """The last steps, in place on the whole result (C, H, W), which is on the CPU and in its own depth."""
+        observed = self.damage.tensors.get("mask")
+        grainy = "dust" in self.kinds or self.grain_kept
+        if grainy and observed is not None and observed.shape == picture.shape[1:]:
+            grain_seed = int(row_generator(seed, row_id, "grain").integers(2**31))
+            add_grain_to_fills(picture, observed.bool(), self.damage.white, grain_seed)
         if "fading" in self.kinds and (found := find_fading(picture, self.damage)):
             self.damage, self.confidences["fading"] = found
             undo_fading(picture, self.damage.findings["fading"], self.damage.white)
+
+    def finished(self, problem: Problem, x: Tensor, seed: int, row_id: str | int) -> Tensor:
+        """Both of those steps, for a result (C, H, W) that was solved in one piece, on the problem's device."""
+        picture = self.with_grain(problem, x[None].to(problem.y.device))[0].to("cpu", copy=True)
+        self.finish(picture, seed, row_id)
+        return picture.to(x.device)
 
     def record(self) -> dict[str, Any]:
         """For `details`."""
@@ -111,6 +126,21 @@ class Repair:
     keep_grain: float = 0.0
     estimators: tuple[Estimator, ...] = ()
     """Those of plugins. They come first, so the built-in ones find only what they leave open."""
+
+    def examine_row(self, y: Tensor, stated: Damage) -> Treatment:
+        """As `examine`, for a measurement of floats, which need not be a picture at all."""
+        mask = stated.tensors.get("mask")
+        if y.ndim not in (2, 3) or y.shape[:-2] not in ((), (1,), (3,)) or not shows_the_picture(stated):
+            raise BadRow(
+                f"repair and keep_grain need a grey or RGB picture that is at most blurred, shrunk or masked, but y is "
+                f"{list(y.shape)}, from the operator {whole_operator(stated).kind}. Leave them out."
+            )
+        if mask is not None and mask.shape != y.shape[-2:]:
+            raise BadRow(f"repair and keep_grain need one mask of {list(y.shape[-2:])}, not {list(mask.shape)}.")
+        picture = y.reshape(-1, *y.shape[-2:]).cpu().nan_to_num(0, 0, 0)
+        if float(picture.median().abs()) > _BRIGHTEST:
+            raise BadRow(f"y reaches {float(picture.abs().max()):g}, but repair needs a picture on [0, 1]. Scale it.")
+        return self.examine(picture, stated, mask is not None)
 
     def examine(self, y: Tensor, stated: Damage, masked: bool = False) -> Treatment:
         """`y` is (C, H, W) on the CPU, in its own depth. It is `masked` if a person gave a mask, even a blank one."""

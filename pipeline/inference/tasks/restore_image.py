@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from pipeline.data.images.page import MAX_PIXELS, Page, check_size
-from pipeline.diffusion.randomness import row_generator
 from pipeline.errors import BadRow
 from pipeline.inference.engine.worker import WorkerContext
 from pipeline.inference.tasks.records import NOT_FINITE
@@ -82,7 +81,7 @@ class ImageRestorer:
         solution, fit = solve_into(
             solved, job, problem, context.device, context.on_progress, True, damage.white, treatment.with_grain
         )
-        treatment.finish(solved[0], int(row_generator(self.seed, name, "grain", 0).integers(2**31)))
+        treatment.finish(solved[0], self.seed, name)
         for channel in range(shape[0], channels):
             result[:, channel] = result[:, 0]
         residual, spread = float(solution.residual), solution.spread
