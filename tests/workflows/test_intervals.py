@@ -16,6 +16,7 @@ from tests.support import results, snapshot, write_rows
 pytestmark = pytest.mark.usefixtures("inline")
 
 SHAPE = (3, 16, 16)
+PAGES = [(12, 16), (8, 8)]
 
 
 def holed(name, index, **cells):
@@ -212,3 +213,19 @@ def test_two_workers_calibrate_as_one_process_does(restore, cluster):
     assert restore(*BOUNDED, "precision=fp32") == restore(*BOUNDED, "precision=fp32", "output=ray", "workers=2") == 0
     for name, row in results("out").items():
         np.testing.assert_allclose(results("ray")[name]["upper"], row["upper"], atol=2e-3)
+
+
+def test_an_archive_gets_each_pages_spread_as_floats_which_verify_checks(restore, tmp_path):
+    (tmp_path / "photos").mkdir()
+    first, second = (Image.fromarray(np.random.default_rng(0).integers(99, size=size, dtype="u1")) for size in PAGES)
+    first.save("photos/a.tif", save_all=True, append_images=[second])
+    assert restore("input=photos", "noise.sigma=0.05") == 0
+    record = json.loads(results("out")["a.tif"]["details"])["spread"]
+    with np.load("out/images/a.tif.spread.npz") as floats:
+        assert [(floats[name].shape, floats[name].dtype) for name in floats] == [((1, *size), "f4") for size in PAGES]
+        shown = np.asarray(Image.open(tmp_path / "out" / record["path"])) / 255 * record["max"]
+        np.testing.assert_allclose(floats["page_1"][0], shown, atol=record["max"] / 400)
+    assert "images/a.tif.spread.npz" in (tmp_path / "out/SHA256SUMS").read_text()
+    assert main(["verify", "output=out"]) == 0
+    (tmp_path / "out/images/a.tif.spread.npz").write_bytes(b"cut short")
+    assert main(["verify", "output=out"]) != 0

@@ -8,7 +8,7 @@ from operator import itemgetter
 from pipeline.data.datasets.image_folder import ImageFile
 from pipeline.data.images.codec import has_image_extension
 from pipeline.data.images.writer import SUFFIXES
-from pipeline.data.results.names import SPREAD, Naming, restored_stem, without_extension
+from pipeline.data.results.names import FLOAT_SPREAD, SPREAD, Naming, restored_stem, without_extension
 from pipeline.data.storage.compact import sorted_on_disk
 from pipeline.data.storage.location import Location
 from pipeline.errors import Refused
@@ -24,7 +24,7 @@ def blocked_files(scans: Sequence[ImageFile], naming: Naming) -> set[str]:
         if (folder := posixpath.dirname(scan.id)) != last:
             last = folder
             while folder:
-                if naming.same_names or has_image_extension(folder):
+                if naming.same_names or has_image_extension(folder) or folder.endswith(FLOAT_SPREAD):
                     folders.add(folder)
                 folder = posixpath.dirname(folder)
         if SPREAD in scan.id:
@@ -38,7 +38,8 @@ def blocked_files(scans: Sequence[ImageFile], naming: Naming) -> set[str]:
         if scan.id == scan.name:
             _refuse_namesake(scan.id, renamed)
         stem = restored_stem(scan.id)
-        if not folders.isdisjoint([*naming.possible(scan.id), *(stem + SPREAD + each for each in SUFFIXES.values())]):
+        spreads = stem + FLOAT_SPREAD, *(stem + SPREAD + each for each in SUFFIXES.values())
+        if not folders.isdisjoint([*naming.possible(scan.id), *spreads]):
             blocked.add(scan.id)
         if stem in like_spreads:
             blocked.add(like_spreads[stem])

@@ -9,6 +9,7 @@ from pipeline.data.images.writer import SUFFIXES, FileFormat
 from pipeline.data.storage.location import MAX_NAME_BYTES
 
 SPREAD = ".spread"
+FLOAT_SPREAD = SPREAD + ".npz"
 _ADDED_BYTES = len(SPREAD + ".png")
 _OTHER_SPELLINGS = {".tiff": ".tif", ".jpeg": ".jpg", ".jpe": ".jpg", ".jfif": ".jpg"}
 

@@ -1,8 +1,9 @@
-"""Storing each pixel's standard deviation over several draws, as a base64 PNG and the value that white stands for."""
+"""Storing each pixel's standard deviation over several draws: as a picture with its white's value, and as a file."""
 
 import base64
-from collections.abc import Mapping
-from typing import Any
+import io
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
 
 import numpy as np
 
@@ -19,6 +20,18 @@ def spread_map(spread: np.ndarray) -> tuple[np.ndarray, float]:
 def pack_spread(spread: np.ndarray) -> dict[str, Any]:
     picture, largest = spread_map(spread)
     return {"max": largest, "png": base64.b64encode(encode_png(picture)).decode()}
+
+
+def spread_floats(pages: Sequence[np.ndarray]) -> bytes:
+    """An .npz file with an array (C, H, W) for each page: `page_1`, `page_2` and so on."""
+    file, arrays = io.BytesIO(), {f"page_{number}": each for number, each in enumerate(pages, start=1)}
+    np.savez(file, **cast(Any, arrays))
+    return file.getvalue()
+
+
+def spread_files(record: Mapping[str, Any]) -> list[tuple[str, str | None]]:
+    """The path and the checksum of each file that an archive's `details.spread` names."""
+    return [(each["path"], each.get("sha256")) for each in (record, record.get("floats", {})) if "path" in each]
 
 
 def spread_picture(packed: Mapping[str, Any]) -> np.ndarray:

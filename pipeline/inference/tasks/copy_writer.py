@@ -24,7 +24,8 @@ from pipeline.data.images.writer import (
 )
 from pipeline.data.results.copies import lineage
 from pipeline.data.results.manifest import IMAGES, REPLACED
-from pipeline.data.results.names import SPREAD, Naming, restored_stem
+from pipeline.data.results.names import FLOAT_SPREAD, SPREAD, Naming, restored_stem
+from pipeline.data.results.std_map import spread_floats, spread_map
 from pipeline.data.storage.location import Location
 from pipeline.errors import BadRow
 from pipeline.evaluation.review.previews import preview_paths, previews
@@ -102,7 +103,8 @@ class CopyWriter:
         for name in (name for name in earlier if name.casefold() != path.casefold()):
             (images / name).discard()
         if earlier:
-            for name in {*preview_paths(scan.id), f"{IMAGES}/{restored_stem(scan.id)}{SPREAD}.png"} - set(pictures):
+            stem = f"{IMAGES}/{restored_stem(scan.id)}"
+            for name in {*preview_paths(scan.id), f"{stem}{SPREAD}.png", stem + FLOAT_SPREAD} - set(pictures):
                 (self.output / name).discard()
         for name, content in pictures.items():
             (self.output / name).write(content)
@@ -116,8 +118,17 @@ class CopyWriter:
         found = lineage((self.output / IMAGES / name).sha256(), source.origin.sha256)
         return found != scan.earlier or LeftOut.BROKEN_SIDECAR in copy.left_out
 
-    def write_spread(self, scan: ImageFile, pages: Sequence[PageWithProvenance]) -> dict[str, str]:
-        kind, content, _ = encode_copy(iter(pages), "png")
-        path = f"{IMAGES}/{restored_stem(scan.id)}{SPREAD}{SUFFIXES[kind]}"
+    def write_spread(self, scan: ImageFile, pages: Sequence[np.ndarray]) -> dict[str, Any]:
+        """Write each page's spread as a picture and as floats. Gives the record of both files."""
+        pictures = (
+            PageWithProvenance(Page(picture), f"Standard deviation over the draws. White is {largest:.6g}.")
+            for picture, largest in map(spread_map, pages)
+        )
+        kind, content, _ = encode_copy(pictures, "png")
+        stem = f"{IMAGES}/{restored_stem(scan.id)}"
+        floats = self._stored(stem + FLOAT_SPREAD, spread_floats(pages))
+        return self._stored(stem + SPREAD + SUFFIXES[kind], content) | {"floats": floats}
+
+    def _stored(self, path: str, content: bytes) -> dict[str, Any]:
         (self.output / path).write(content)
         return {"path": path, "sha256": hashlib.sha256(content).hexdigest()}

@@ -91,7 +91,7 @@ class RestoreFilesTask(OverlappingTask):
         if row.scan.fault:
             raise BadRow(row.scan.fault)
         page_details: list[dict[str, Any]] = []
-        spreads: list[PageWithProvenance] = []
+        spreads: list[np.ndarray] = []
         pictures: dict[str, bytes] = {}
         found = FoundMask() if "dust" in restorer.repair and not masked else None
 
@@ -109,11 +109,8 @@ class RestoreFilesTask(OverlappingTask):
                 files, details["previews"] = self.copies.previews(source, page, after, result.observed)
                 pictures.update(files)
             if result.spread is not None:
-                picture, largest = spread_map(result.spread)
-                spreads.append(
-                    PageWithProvenance(Page(picture), f"Standard deviation over the draws. White is {largest:.6g}.")
-                )
-                details |= {"samples": restorer.samples, "spread": {"max": largest}}
+                spreads.append(result.spread)
+                details |= {"samples": restorer.samples, "spread": {"max": spread_map(result.spread)[1]}}
             page_details.append(details)
             return PageWithProvenance(after, self._record(restorer, result.details))
 

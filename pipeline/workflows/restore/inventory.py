@@ -10,6 +10,7 @@ from typing import IO, Any, NamedTuple
 
 from pipeline.data.datasets.spreadsheet import as_text
 from pipeline.data.results.manifest import CHECKSUMS, FILES, REVIEW
+from pipeline.data.results.std_map import spread_files
 from pipeline.data.results.store import RowStore
 from pipeline.data.storage.compact import NumberByName, hashed, sorted_on_disk
 from pipeline.data.storage.location import Location
@@ -76,10 +77,7 @@ def _written(listed: Iterator[_Listed], table: IO[bytes], checksums: IO[bytes]) 
     writer.writerow(COLUMNS)
     for each in listed:
         writer.writerow(as_text(cell) if isinstance(cell, str) else cell for cell in _cells(each))
-        for path, sha256 in (
-            (each.entry.copy, each.entry.sha256),
-            (each.spread.get("path"), each.spread.get("sha256")),
-        ):
+        for path, sha256 in ((each.entry.copy, each.entry.sha256), *spread_files(each.spread)):
             if path and sha256:
                 checksums.write(_checksum_line(sha256, path).encode())
         yield each.entry

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 from pipeline.data.datasets.image_folder import ImageFile
 from pipeline.data.results.copies import done_rows, original_sha256
 from pipeline.data.results.manifest import IMAGES
+from pipeline.data.results.std_map import spread_files
 from pipeline.data.results.store import RowStore
 from pipeline.data.storage.compact import sorted_on_disk
 from pipeline.data.storage.listing import files_below, is_hidden
@@ -48,8 +49,8 @@ def pair_copies(store: RowStore, output: Location) -> Iterator[Check | Finding]:
     def recorded() -> Iterator[_Recorded]:
         for row, details in _done(store):
             yield _Recorded(row["image"]["path"], details["sha256"], row["id"])
-            if spread := details.get("spread"):
-                yield _Recorded(spread["path"], spread.get("sha256"), row["id"])
+            for path, sha256 in spread_files(details.get("spread", {})):
+                yield _Recorded(path, sha256, row["id"])
 
     files = files_below(output / IMAGES, stamped=True)
     present = (ImageFile(f"{IMAGES}/{name}", size=size) for name, (size, _) in files)
