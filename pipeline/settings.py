@@ -101,6 +101,8 @@ class Extensible(Settings):
                 "A kind of your own needs its module in plugins, or imported"
             )
         kind = member.model_fields["kind"].default
+        if missing := sorted(member.__abstractmethods__):
+            raise ValueError(f'the kind "{kind}" lacks the method {missing[0]}. Add it to {member.__qualname__}')
         return _tagged(member).validate_python({kind: {**value, "kind": kind}})[kind]
 
 

@@ -32,7 +32,11 @@ class Noise(Extensible):
     def corrupt(self, clean: Tensor, generator: "Generator") -> Tensor:
         """For `degrade`, a measurement with this noise. By default the noise is Gaussian, of that variance."""
         white = torch.from_numpy(generator.standard_normal(clean.shape)).to(clean)
-        return clean + self.variance(clean).sqrt() * white
+        return clean + self.variance_like(clean).sqrt() * white
+
+    def variance_like(self, y: Tensor) -> Tensor:
+        """`variance` with the shape, type and device of `y`, though a plugin may give one number, or its own map."""
+        return torch.as_tensor(self.variance(y)).to(y).expand_as(y)
 
     def times(self, factor: float) -> Self:
         """For `strength`, this noise with so many times the standard deviation."""

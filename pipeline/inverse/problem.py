@@ -107,7 +107,7 @@ class Problem:
 
     def variance(self, signal: Tensor) -> Tensor:
         """The variance of each measured value's noise, given the noise-free `signal`."""
-        return self.noise.variance(self.seen(signal)).maximum((NOISE_FLOOR * self.scale).square())
+        return self.noise.variance_like(self.seen(signal)).maximum((NOISE_FLOOR * self.scale).square())
 
     def residual(self, x: Tensor) -> Tensor:
         """(B,): the RMS misfit over the RMS noise level. The true image has about 1."""

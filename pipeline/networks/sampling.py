@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Annotated
 
 import torch
@@ -54,7 +55,7 @@ class Drawing:
 class SampleArguments(Settings):
     count: int = Field(ge=1, le=10**8)
     size: Annotated[
-        tuple[Side, Side] | None, BeforeValidator(lambda size: (size, size) if isinstance(size, int) else size)
+        tuple[Side, Side] | None, BeforeValidator(lambda size: (size, size) if isinstance(size, Integral) else size)
     ]
     label: str | None = Field(coerce_numbers_to_str=True)
     guidance: float = Field(ge=0, le=100)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from torch import Tensor
 
+from pipeline.errors import Refused
 from pipeline.inverse.estimators.base import AnyEstimator, Damage, Estimate, Estimator
 from pipeline.inverse.estimators.dust import find_dust
 from pipeline.inverse.estimators.noise import find_noise
@@ -36,5 +37,10 @@ def estimate_with(chosen: Sequence[Estimator], y: Tensor, damage: Damage) -> tup
     confidences = {}
     for estimator in chosen:
         if found := estimator(to_floats(y, damage.white), damage):
-            damage, confidences[estimator.kind] = found.damage, float(found.confidence)
+            if not (isinstance(found, tuple) and len(found) == 2 and isinstance(found[0], Damage)):
+                raise Refused(
+                    f'the estimator "{estimator.kind}" returns a {type(found).__name__}. '
+                    "Return Estimate(damage, confidence), or None."
+                )
+            damage, confidences[estimator.kind] = found[0], float(found[1])
     return damage, confidences

@@ -12,6 +12,7 @@ from pipeline.diffusion.denoiser import Denoiser
 from pipeline.diffusion.randomness import NoiseSource
 from pipeline.diffusion.samplers.base import OnProgress
 from pipeline.diffusion.sde import Process
+from pipeline.errors import Refused
 from pipeline.inverse.plan import Details, Plan, PriorFacts, Stage, StageContext
 from pipeline.inverse.problem import Problem
 from pipeline.inverse.spectrum import Spectrum
@@ -81,9 +82,16 @@ class _WholeSolver(Stage):
 
     def __call__(self, context: StageContext, x: Tensor) -> Tensor:
         method = self.solver.draw if self.draws else self.solver.restore
-        return method(
-            context.denoiser, context.prior.sde, context.problem, context.noise, context.on_step, context.prior.spectrum
-        )
+        problem, prior = context.problem, context.prior
+        images = method(context.denoiser, prior.sde, problem, context.noise, context.on_step, prior.spectrum)
+        # Broadcasting would hide a missing axis or channel.
+        if not isinstance(images, Tensor) or images.shape != (len(problem.y), *problem.x_shape):
+            gave = list(images.shape) if isinstance(images, Tensor) else f"a {type(images).__name__}"
+            raise Refused(
+                f'the solver "{self.solver.kind}" returns {gave}, but the unknowns have the shape '
+                f"{[len(problem.y), *problem.x_shape]}. Return a tensor like problem.blank()."
+            )
+        return images.to(problem.y.dtype)
 
     def cost(self) -> int:
         return 1

@@ -226,8 +226,10 @@ class Planner:
         later = min(constants.DETAIL_STEPS, steps * constants.DETAIL_STEPS // 10)
         # Shot noise is judged at mid-grey. An operator that is not linear may add errors of its own.
         scale = 1.0 if row.noise.as_gaussian() else row.scale
-        variance = row.noise.variance(torch.tensor(scale / 2, dtype=torch.float64)).item() / scale**2
-        faint = row.linearity == "linear" and variance <= constants.FAINT_NOISE**2
+        variance = row.noise.variance(torch.tensor(scale / 2, dtype=torch.float64))
+        faint = (
+            row.linearity == "linear" and torch.as_tensor(variance).mean().item() / scale**2 <= constants.FAINT_NOISE**2
+        )
         sigmas = constants.FAINT_MEAN_SIGMAS if faint else constants.MEAN_SIGMAS
         mean = JacobianMean(steps - later, *sigmas, constants.MAX_JACOBIAN_STEP)
         if not later:
