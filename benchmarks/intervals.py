@@ -27,7 +27,7 @@ SPLITS, TOLERANCE = 200, 0.02
 def crops(folder: Path, side: int, each: int, generator: np.random.Generator) -> np.ndarray:
     """(photographs, each, 3, side, side), at half of the photographs' size."""
     found = []
-    for file in sorted(folder.rglob("*.png")):
+    for file in sorted(each for each in folder.rglob("*") if each.suffix.lower() in Image.registered_extensions()):
         photograph = np.asarray(Image.open(file).convert("RGB").reduce(2)).transpose(2, 0, 1) / 255
         corners = generator.integers(np.array(photograph.shape[1:]) - side, size=(each, 2))
         found.append([photograph[:, top : top + side, left : left + side] for top, left in corners])
@@ -61,7 +61,7 @@ def split_scores(
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("photos", type=Path, help="A folder of PNG files that the prior was not trained on.")
+    parser.add_argument("photos", type=Path, help="A folder of photographs that the prior was not trained on.")
     for name, default in {"side": 16, "crops": 2, "samples": 4, "steps": 3, "level": 0.9}.items():
         parser.add_argument(f"--{name}", type=type(default), default=default)
     options, generator = parser.parse_args(), np.random.default_rng(0)
