@@ -201,7 +201,7 @@ def test_batches_are_halved_when_memory_runs_out():
         (Y, {"operator": lambda x: x.detach()}, "has no gradient"),
         (Y, {"operator": lambda x: x + torch.randn_like(x)}, "add no noise"),
         (Y, {"operator": torch.fft.fft2}, "view_as_real"),
-        (Y, {"operator": torch.flatten}, r"makes \[1536\]"),
+        (Y, {"operator": torch.flatten}, r"function makes \[768\].*x_shape="),
         (Y.ravel(), {"operator": torch.sin}, "Give x_shape="),
         (Y[0].ravel(), {"operator": torch.nn.Flatten(), "x_shape": (3, 16, 16), "noise": None}, "such as noise=0.02"),
         (Y, {"x_shape": (3, 8, 8)}, r"makes \[3, 8, 8\]"),

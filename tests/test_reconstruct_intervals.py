@@ -5,7 +5,9 @@ import pytest
 import torch
 
 import pipeline
-from tests.support import small_prior
+from pipeline.networks.prior import Prior
+from tests.simulated_cuda import CUDA, simulated_cuda
+from tests.support import code_blocks, small_prior
 
 MASK = np.broadcast_to(np.arange(16) < 11, (16, 16))
 
@@ -45,6 +47,38 @@ def test_a_results_calibration_serves_later_calls_with_the_same_arguments_only(b
         run(y[0], noise=0.1, interval=0.9, calibration=result.calibration)
 
 
+def test_with_a_priors_own_range_all_is_in_the_datas_units():
+    def in_units(values):
+        return 3000 * values - 1000
+
+    y, known, plain = examples(1, 0)[0], examples(4, 1), small_prior()
+    ranged, keys = Prior(plain.card.model_copy(update={"range": (-1000, 2000)}), plain.network), {"interval": 0.9}
+    keys |= {"keep_draws": True, "precision": "fp32"}
+    expected = run(y, calibration=known, **keys)
+    result = run(in_units(y), calibration=tuple(map(in_units, known)), prior=ranged, noise=30, **keys)
+    for name in ("draws", "lower", "upper"):
+        np.testing.assert_allclose(getattr(result, name), in_units(getattr(expected, name)), atol=3)
+    np.testing.assert_allclose(result.spread, 3000 * expected.spread, atol=3)
+
+
+def test_draws_and_bounds_are_on_the_device_of_y():
+    y, known = torch.tensor(examples(1, 0)[0]), tuple(map(torch.tensor, examples(4, 1)))
+    keys = {"interval": 0.9, "keep_draws": True, "precision": "fp32", "solver": {"kind": "dps", "steps": 2}}
+    expected = run(y, calibration=known, **keys)
+    with simulated_cuda():
+        result = run(y.to(CUDA), calibration=known, **keys)
+        assert {result.draws.device, result.lower.device} == {result.x.device} == {CUDA}
+        torch.testing.assert_close(
+            (result.draws.cpu(), result.upper.cpu()), (expected.draws, expected.upper), atol=0.01, rtol=0
+        )
+
+
+def test_the_manuals_example_runs_as_printed():
+    ((_, text),), names = code_blocks("uncertainty.md", "Bounds in Python"), {}
+    exec(text, names)
+    assert (names["later"].lower < names["later"].x).all()
+
+
 def test_rows_whose_noise_is_estimated_share_a_calibration():
     result = run(examples(1, 0)[0], noise=None, interval=0.9, calibration=examples(4, 1))
     assert result.calibration.record()[0]["shared"]["noise.kind"] == "estimated"
@@ -65,6 +99,7 @@ def test_draws_have_an_axis_of_their_own_and_give_the_mean_and_spread(part):
         ({"calibration": examples(4, 1)[0]}, r"must be \(y, truth\)"),
         ({"calibration": (examples(4, 1)[0], None)}, "calibration: truth is None"),
         ({"calibration": (examples(4, 1)[0], examples(5, 1)[1])}, r"calibration: truth has the shape \[5, 3"),
+        ({"calibration": (examples(4, 1)[0], 255 * examples(4, 1)[1])}, "the prior's values are on"),
         ({"calibration": examples(4, 1), "tensors": [{"mask": MASK}]}, "calibration needs its own"),
         ({"calibration": examples(4, 1), "samples": 1}, "several draws"),
         ({}, "interval needs calibration"),

@@ -61,5 +61,5 @@ def like(y: Array, values: Tensor) -> Any:
 
 def _floats(values: Array) -> Tensor:
     if isinstance(values, Tensor):
-        return values.detach().to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+        return values.detach().to_dense().to(torch.float32, memory_format=torch.contiguous_format, copy=True)
     return torch.from_numpy(np.array(values, np.float32, order="C"))

@@ -1,84 +1,34 @@
 """The public `reconstruct`."""
 
-import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
-from numbers import Real
-from typing import Annotated, Any
+from typing import Any
 
-import numpy as np
 import torch
-from pydantic import BeforeValidator, Field, PositiveInt
 from torch import Tensor
 
 from pipeline.errors import BadRow, Refused
-from pipeline.inverse.assembly import collate
-from pipeline.inverse.calibration import MOST_LEVEL, Calibration, ScoredRow, check_request, measured_share, strata_of
-from pipeline.inverse.diagnostics import Fit
-from pipeline.inverse.estimators import AnyEstimator, Damage, Estimator
-from pipeline.inverse.intervals import Scores, bounds
-from pipeline.inverse.noise import AnyNoise, Noise
-from pipeline.inverse.operators import AnyOperator, Operator
-from pipeline.inverse.solve import solve
-from pipeline.inverse.solvers import AnySolver, Solver
+from pipeline.inverse.calibration import check_request
+from pipeline.inverse.estimators import Damage, Estimator
+from pipeline.inverse.noise import Noise
+from pipeline.inverse.operators import Operator
+from pipeline.inverse.solvers import Solver
 from pipeline.loading import load_prior
-from pipeline.networks.acceleration.borrowing import Precision, in_batches, optimised_copy, worker_modes
+from pipeline.networks.acceleration.borrowing import optimised_copy, worker_modes
 from pipeline.networks.loading import PHOTO
 from pipeline.networks.prior import Prior
 from pipeline.reconstruction import arrays
 from pipeline.reconstruction.arrays import Array
-from pipeline.reconstruction.calibrating import BoundCalibration, Examples, naming_calibration
+from pipeline.reconstruction.calibrating import BoundCalibration, Examples, naming_calibration, with_bounds
 from pipeline.reconstruction.rows import Row, build_row, function_operator, is_batch
-from pipeline.settings import Settings, checked
+from pipeline.reconstruction.solving import Arguments, Reconstruction, naming_row, solve_rows
+from pipeline.settings import checked
 from pipeline.units import ValueRange
 
 Keys = str | Mapping[str, Any]
 """A kind, or a kind with its keys."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Reconstruction:
-    x: Any
-    """The images in the prior's units, not clamped: an array or a tensor as `y` is, and a batch if that is one."""
-    spread: Any
-    """With several `samples`, their standard deviation, like `x`. Otherwise None."""
-    draws: Any = None
-    """With `keep_draws`, the draws, along an axis of their own before that of the channels."""
-    lower: Any = None
-    upper: Any = None
-    """With `interval`, each value's bounds, like `x`."""
-    calibration: BoundCalibration | None = None
-    """With `interval`: give this as `calibration` to a later call, which then need not calibrate again."""
-    residual: Any
-    """The RMS misfit over the RMS noise level: a float, or for a batch a list."""
-    details: Any
-    """The operator, the noise, the solver's plan and any flags: a dictionary, or for a batch a list."""
-
-
-def _level_as_gaussian(noise: Any) -> Any:
-    if isinstance(noise, Array) and math.prod(noise.shape) == 1:
-        noise = noise.item()
-    if isinstance(noise, bool) or not isinstance(noise, Real | str | Mapping | Noise | None):
-        raise ValueError('it must be one standard deviation, or a noise model such as {"kind": "poisson", "peak": 50}')
-    return {"sigma": float(noise)} if isinstance(noise, Real) else noise
-
-
-class _Arguments(Settings):
-    operator: AnyOperator | None
-    noise: Annotated[AnyNoise | None, BeforeValidator(_level_as_gaussian)]
-    x_shape: Annotated[tuple[PositiveInt, ...], Field(min_length=2, max_length=3)] | None
-    solver: AnySolver
-    samples: int = Field(ge=1, le=10_000)
-    label: str | None = Field(coerce_numbers_to_str=True)
-    estimators: tuple[AnyEstimator, ...]
-    seed: int = Field(ge=0, lt=2**63)
-    ids: tuple[str | int, ...] | None
-    precision: Precision
-    keep_draws: bool
-    interval: float | None = Field(gt=0, le=MOST_LEVEL)
 
 
 def reconstruct(
@@ -109,16 +59,11 @@ def reconstruct(
     With several `samples`, `keep_draws` adds `draws`. `interval=0.9` adds `lower` and `upper`, which are calibrated on
     `calibration=(y, truth)`, a batch of other measurements with their true images.
     """
-    function = operator if callable(operator) and not isinstance(operator, Operator) else None
-    if function is None and not isinstance(operator, str | Mapping | Operator | None):
-        raise Refused(
-            f'operator is a {type(operator).__name__}. Give a kind with its keys, such as {{"kind": "blur", '
-            '"sigma": 1.5}, or a function of a batch of images.'
-        )
+    function = _function(operator)
     if not isinstance(prior, Prior | str | os.PathLike):
         raise Refused(f"prior is a {type(prior).__name__}. Give what load_prior returns, or a name such as {PHOTO}.")
     given = checked(
-        _Arguments,
+        Arguments,
         operator=operator if function is None else None,
         noise=noise,
         x_shape=x_shape,
@@ -141,68 +86,40 @@ def reconstruct(
         loaded = prior if isinstance(prior, Prior) else load_prior(os.fspath(prior))
         units = loaded.card.units
         rows, batched = _rows(y, function, tensors, given, units)
-        solve_rows = partial(_solve_rows, optimised_copy(loaded, device, given.precision), device)
+        solved = partial(solve_rows, optimised_copy(loaded, device, given.precision), device)
         flat = len(given.x_shape or y.shape) == 2
         if calibration is None:
-            return _as_given(solve_rows(rows, given, batched), y, batched, flat)
+            return _as_given(solved(rows, given, batched), y, batched, flat)
         arguments = {name: getattr(given, name) for name in ("interval", "samples", "solver", "label", "estimators")}
         arguments |= {"prior": loaded.digest(), "operator": function}
         if not isinstance(calibration, BoundCalibration):
             with naming_calibration():
                 examples = Examples.of(calibration, tensors)
-                calibration = BoundCalibration(_calibrated(examples, function, given, units, solve_rows), arguments)
-        calibration.check(arguments)
-        factors = []
-        for place, row in enumerate(rows):
-            with _naming(place, batched):
-                factors.append(calibration.calibration.factor(row.stated, measured_share(row.problem)))
-        results = list(map(_with_bounds, solve_rows(rows, given, batched), factors))
+                known, _ = _rows(examples.y, function, examples.tensors, given.model_copy(update={"ids": None}), units)
+                calibration = BoundCalibration(examples.calibrated(known, given, units, solved), arguments)
+        factors = calibration.factors(rows, arguments, batched)
+        results = list(map(with_bounds, solved(rows, given, batched), factors))
         return replace(_as_given(results, y, batched, flat), calibration=calibration)
 
 
-def _solve_rows(
-    prior: Prior, device: torch.device, rows: list[Row], given: _Arguments, batched: bool
-) -> list[Reconstruction]:
-    work, solved = partial(_solve, prior, rows, given, device), dict[int, Reconstruction]()
-    for places in _alike(rows):
-        for part in in_batches(work, places, math.prod(rows[places[0]].problem.x_shape[1:]), device):
-            solved |= part
-    for place in range(len(rows)):
-        with _naming(place, batched):
-            _check_finite(solved[place])
-    return [solved[place] for place in range(len(rows))]
+def _function(operator: Any) -> Callable[[Tensor], Tensor] | None:
+    """`operator` if it is a function, and None if it is a kind."""
+    if isinstance(operator, type):
+        raise Refused(f"operator is the class {operator.__name__}. Give an instance of it.")
+    for name, value in operator.items() if isinstance(operator, Mapping) else ():
+        if isinstance(value, Array) and value.ndim > 1:
+            raise Refused(f'operator.{name} is an array. Give it apart, as tensors={{"{name}": …}}.')
+    if isinstance(operator, str | Mapping | Operator | None):
+        return None
+    if not callable(operator):
+        raise Refused(
+            f'operator is a {type(operator).__name__}. Give a kind with its keys, such as {{"kind": "blur", '
+            '"sigma": 1.5}, or a function of a batch of images.'
+        )
+    return operator
 
 
-def _calibrated(
-    examples: Examples,
-    function: Any,
-    given: _Arguments,
-    units: ValueRange,
-    solve_rows: Callable[..., list[Reconstruction]],
-) -> Calibration:
-    assert given.interval
-    own = given.model_copy(update={"ids": None, "keep_draws": False})
-    rows, _ = _rows(examples.y, function, examples.tensors, own, units)
-    strata_of([row.stated for row in rows])  # Refuses too few rows before any is solved.
-    truths = examples.truths(len(rows), rows[0].problem.x_shape)
-    own = own.model_copy(update={"ids": tuple(f"calibration {place}" for place in range(len(rows)))})
-    scored = [
-        ScoredRow(row.stated, measured_share(row.problem), Scores.of(*_on_host(result), truth))
-        for row, result, truth in zip(rows, solve_rows(rows, own, True), truths, strict=True)
-    ]
-    return Calibration.of(scored, given.interval)
-
-
-def _on_host(result: Reconstruction) -> tuple[np.ndarray, np.ndarray]:
-    return result.x.cpu().numpy(), result.spread.cpu().numpy()
-
-
-def _with_bounds(result: Reconstruction, factor: float) -> Reconstruction:
-    lower, upper = (torch.from_numpy(each) for each in bounds(*_on_host(result), factor))
-    return replace(result, lower=lower, upper=upper)
-
-
-def _rows(y: Array, function: Any, tensors: Any, given: _Arguments, units: ValueRange) -> tuple[list[Row], bool]:
+def _rows(y: Array, function: Any, tensors: Any, given: Arguments, units: ValueRange) -> tuple[list[Row], bool]:
     """Each row's problem, and whether `y` is a batch."""
     values, operator = arrays.measurement(y), given.operator
     if function is not None:
@@ -222,73 +139,9 @@ def _rows(y: Array, function: Any, tensors: Any, given: _Arguments, units: Value
         raise Refused("ids names a row twice. Give each row an id of its own.")
     rows = []
     for place, row in enumerate(values):
-        with _naming(place, batched):
+        with naming_row(place, batched):
             rows.append(build_row(row, stated[place if by_row else 0], given.x_shape, given.estimators, units))
     return rows, batched
-
-
-@contextmanager
-def _naming(place: int, batched: bool) -> Iterator[None]:
-    try:
-        yield
-    except BadRow as error:
-        if batched:
-            raise BadRow(f"row {place}: {error}") from None
-        raise
-
-
-def _alike(rows: list[Row]) -> list[list[int]]:
-    """The places of rows that can be solved together. A plugin's operator need not be hashable."""
-    groups: dict[str, list[tuple[object, list[int]]]] = {}
-    for place, row in enumerate(rows):
-        key, near = row.batch_key(), groups.setdefault(repr(row.problem.noise), [])
-        if (places := next((places for other, places in near if other == key), None)) is None:
-            near.append((key, places := []))
-        places.append(place)
-    return [places for near in groups.values() for _, places in near]
-
-
-def _solve(
-    prior: Prior, rows: list[Row], given: _Arguments, device: torch.device, places: Sequence[int]
-) -> dict[int, Reconstruction]:
-    batch = collate([rows[place].problem for place in places], device)
-    ids = [given.ids[place] if given.ids else place for place in places]
-    solution = solve(
-        prior,
-        batch,
-        given.solver,
-        seed=given.seed,
-        ids=ids,
-        samples=given.samples,
-        label=given.label,
-        keep_draws=given.keep_draws,
-    )
-    flags, residuals = Fit.of(batch, solution.x).flags(batch.x_shape, prior.card), solution.residual.tolist()
-    solution = solution.in_units(prior.card.units)
-    return {
-        place: Reconstruction(
-            x=solution.x[index],
-            spread=None if solution.spread is None else solution.spread[index],
-            draws=None if solution.draws is None else solution.draws[index],
-            residual=residuals[index],
-            details={
-                **rows[place].damage,
-                **({"confidence": rows[place].confidences} if rows[place].confidences else {}),
-                **({} if given.label is None else {"label": given.label}),
-                "solver": solution.details_of(ids[index]),
-                "flags": flags[index],
-            },
-        )
-        for index, place in enumerate(places)
-    }
-
-
-def _check_finite(result: Reconstruction) -> None:
-    images = (each for each in (result.x, result.spread) if each is not None)
-    if not (math.isfinite(result.residual) and all(each.isfinite().all() for each in images)):
-        raise BadRow(
-            "the result is not finite. Check the operator and the scale of y, or lower the solver's step size."
-        )
 
 
 def _as_given(results: list[Reconstruction], y: Array, batched: bool, flat: bool) -> Reconstruction:

@@ -53,7 +53,7 @@ def function_operator(
     if x_shape is None and not 2 <= y.ndim <= 4:
         raise BadRow(f"y has the shape {list(y.shape)}, which is no image's. Give x_shape=(channels, height, width).")
     shape = unknown_shape(Identity(), tuple(y.shape[-3:]), x_shape, MAX_WHOLE_PIXELS)
-    return Function.tried(function, trial_images(y, shape, 2), dtype)
+    return Function.tried(function, trial_images(y, shape, 2), dtype, flat=len(x_shape or y.shape) == 2)
 
 
 def is_batch(y: Tensor, stated: Damage, x_shape: Shape | None) -> bool:

@@ -10,8 +10,9 @@ from PIL import Image
 
 from pipeline.cli import main
 from pipeline.inference.tasks.restore_rows import RestoreRowsTask
+from pipeline.networks.prior import Prior
 from pipeline.workflows.restore import calibrator
-from tests.support import results, snapshot, write_rows
+from tests.support import code_blocks, crop, png, results, small_prior, snapshot, write_rows
 
 pytestmark = pytest.mark.usefixtures("inline")
 
@@ -105,6 +106,35 @@ def test_the_result_and_its_spread_are_the_mean_and_deviation_of_the_kept_draws(
         np.testing.assert_allclose(tensor(row, "spread"), draws.std(axis=0, ddof=1), atol=1e-6)
         assert results("plain")[name]["spread"] == row["spread"]
         assert "draws" not in results("plain")[name]
+
+
+def test_with_a_priors_own_range_a_job_stores_all_in_the_datas_units(restore, tmp_path):
+    def in_units(values):
+        return 3000 * np.array(values) - 1000
+
+    keys, plain = (*BOUNDED, "keep_draws=true", "precision=fp32", "limit=1"), small_prior()
+    assert restore(*keys) == 0
+    Prior(plain.card.model_copy(update={"range": (-1000, 2000)}), plain.network).save("ranged")
+    for name, given in {"in": rows(3), "known": rows(4, 100)}.items():
+        scaled = [row | {"x": in_units(row["x"]), "y": in_units(row["y"]), "noise": '{"sigma": 30}'} for row in given]
+        write_rows(tmp_path / f"{name}.parquet", scaled)
+    assert restore(*keys, "model=ranged", "output=units") == 0
+    expected, row = results("out")["r000"], results("units")["r000"]
+    for name in ("draws", "lower", "upper"):
+        np.testing.assert_allclose(row[name], in_units(expected[name]), atol=3)
+    np.testing.assert_allclose(row["spread"], 3000 * np.array(expected["spread"]), atol=3)
+
+
+def test_the_manuals_commands_give_bounds(restore, tmp_path, prior_folder):
+    for folder, count in {"known": 4, "others": 1}.items():
+        (tmp_path / folder).mkdir()
+        for index in range(count):
+            (tmp_path / folder / f"{index}.png").write_bytes(png(crop(count + index)))
+    (_, commands), (_, program) = code_blocks("uncertainty.md", "Bounds from a job")
+    for _, job, *keys in map(str.split, commands.splitlines()):
+        assert main([job, *keys, *([f"model={prior_folder}", "solver.steps=1"] if job == "restore" else [])]) == 0
+    exec(program, names := {})
+    assert (names["lower"] < names["upper"]).all()
 
 
 def test_an_output_whose_spread_is_only_a_picture_goes_on(restore, tmp_path):
