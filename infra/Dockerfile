@@ -21,7 +21,7 @@ RUN if [ "$VARIANT" = cpu ] && [ -z "$TORCH_INDEX_URL" ]; then \
  && python -c "import torch; assert ('cuda' if torch.version.cuda else 'cpu') == '$VARIANT', torch.__version__"
 
 COPY . .
-RUN pip install --constraint constraints.txt '.[features,heic,hub,server]'
+RUN pip install --constraint constraints.txt '.[dicom,features,heic,hub,server]'
 
 # Without this file, every Ray head sends requests to cloud metadata addresses.
 RUN useradd --create-home --uid 1000 scorepipe && echo '{}' > /home/scorepipe/ray_bootstrap_config.yaml

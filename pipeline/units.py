@@ -2,10 +2,12 @@
 
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, BeforeValidator
 
 _LARGEST, _LEAST_WIDTH = 1e30, 1e-30
 _LEAST_COUNT = 2
+LEAST_FILLED = 0.125
+"""Images that span less of a range than this are probably in other units."""
 
 
 class ValueRange(NamedTuple):
@@ -36,6 +38,12 @@ class ValueRange(NamedTuple):
 UNIT = ValueRange(0.0, 1.0)
 
 
+def _pair(value: Any) -> Any:
+    if not hasattr(value, "__len__") or isinstance(value, str) or len(value) != 2:
+        raise ValueError(f"it is {value!s:.80}, but must be the lowest and the highest value, such as [-1000,2000]")
+    return value
+
+
 def _rising(bounds: tuple[float, float]) -> tuple[float, float]:
     found = ValueRange(*bounds)
     if found.width <= 0:
@@ -45,5 +53,5 @@ def _rising(bounds: tuple[float, float]) -> tuple[float, float]:
     return found.low, found.high
 
 
-Range = Annotated[tuple[float, float], AfterValidator(_rising)]
+Range = Annotated[tuple[float, float], BeforeValidator(_pair), AfterValidator(_rising)]
 """A `ValueRange` as a setting."""

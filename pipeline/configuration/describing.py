@@ -128,7 +128,9 @@ def _meaning(field: FieldInfo) -> str:
     options = alternatives(field.annotation)
     items = [item for option in options for item in item_types(option)]
     listed = ", ".join(dict.fromkeys(str(choice) for each in (field.annotation, *items) for choice in choices(each)))
-    if items:
+    if items and int in options:
+        form = ""
+    elif items:
         form = f"A list of: {listed}." if listed else "A list."
     elif all(choices(option) or option is type(None) for option in options):
         form = f"One of: {listed}."

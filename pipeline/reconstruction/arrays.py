@@ -22,7 +22,7 @@ def measurement(y: Any, name: str = "y") -> Tensor:
         remedy = (
             "Give its real and imaginary parts along an axis of their own"
             if "complex" in str(y.dtype)
-            else "Give floats on [0, 1]: divide 8-bit values by 255"
+            else "Give floats in the prior's units. For pictures on [0, 1], divide 8-bit values by 255"
         )
         raise BadRow(f"{name} holds {y.dtype}. {remedy}.")
     if not y.ndim or 0 in y.shape:

@@ -151,7 +151,7 @@ def index_dataset(
         units = survey.measured_range()
         if survey.pictures and survey.arrays:
             # How a picture is read, and whether an array fits, depends on the range.
-            if units.takes_counts:
+            if units != UNIT:
                 surveys = (part.survey for part in _scan_all(source, cores, False, units))
                 units = reduce(Survey.plus, surveys).measured_range()
             return index_dataset(source, conditional, cores, known, by_pixels, units)

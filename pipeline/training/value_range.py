@@ -7,9 +7,9 @@ import numpy as np
 
 from pipeline.data.images.values import Values
 from pipeline.errors import Refused
-from pipeline.units import UNIT, ValueRange
+from pipeline.units import LEAST_FILLED, UNIT, ValueRange
 
-_MOST_CLIPPED, _LEAST_FILLED = 0.99, 0.125
+_MOST_CLIPPED = 0.99
 
 
 class Survey(NamedTuple):
@@ -64,7 +64,7 @@ class Survey(NamedTuple):
                 f"The values run from {self.low:.6g} to {self.high:.6g}. "
                 f"Those outside the range {units} are clipped to it ({self.clipped / self.values:.2%})."
             )
-        if self.deep and (filled := (self.high - self.low) / units.width) < _LEAST_FILLED:
+        if self.deep and (filled := (self.high - self.low) / units.width) < LEAST_FILLED:
             white = 65535 if self.sixteen_bit else 1
             notes.append(
                 f"The values fill only {filled:.1%} of the range {units}, and a prior learns them better if they fill "

@@ -4,6 +4,7 @@ import pytest
 import tifffile
 
 import pipeline
+from pipeline.cli import main
 from pipeline.data.datasets.sources import find_images
 from pipeline.data.storage.location import Location
 from pipeline.errors import Refused
@@ -88,6 +89,12 @@ def test_oblong_patches_are_cut_and_flipped_whole(scan, tmp_path):
     patches = dataset.examples(np.arange(40))[0][:, 0] * 3830
     steps = {(round(each[1, 0] - each[0, 0]), round(each[0, 1] - each[0, 0])) for each in patches}
     assert steps == {(240, 10), (240, -10), (-240, 10), (-240, -10)}
+
+
+@pytest.mark.parametrize("given", ["range=[5,1]", "range=5", "range=-1,2", "size=[16,0]", "size=[1,2,3]", "size=5000"])
+def test_a_wrong_range_or_size_is_refused_with_an_example(given, capsys):
+    assert main(["train", "input=images", "name=a", given]) == 2
+    assert "such as [" in capsys.readouterr().err
 
 
 @pytest.mark.slow

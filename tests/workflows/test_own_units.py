@@ -96,6 +96,12 @@ def test_evaluate_and_the_pyfunc_agree_with_the_same_weights_on_the_unit_range(m
     np.testing.assert_allclose(denoised, 3000 * expected - 1000, atol=0.1)
 
 
+def test_evaluate_points_out_images_in_other_units_than_the_priors(model, tmp_path):
+    np.save(tmp_path / "a.npy", crop(0, 16, 24, 1))
+    summary = pipeline.evaluate(pipeline.EvaluateConfig(model=model, input=tmp_path / "a.npy", output=tmp_path / "o"))
+    assert "Check their units" in str(summary)
+
+
 def test_degrade_keeps_the_depth_of_a_png_and_with_a_range_its_numbers(tmp_path):
     counts = np.arange(32 * 48, dtype=np.uint16).reshape(32, 48)
     (tmp_path / "a.png").write_bytes(imagecodecs.png_encode(counts))

@@ -130,7 +130,7 @@ def find_images(source: Location, without: Location | None = None) -> ImageSourc
             f"The input holds pictures, so its {len(arrays):,} .npy or DICOM files are left out, such as {arrays[0]}. "
             "To read those instead, give their own folder, or a pattern such as 'scans/*.dcm'."
         )
-    chunks = chunks or _arrays(listing, arrays, notes)
+    chunks = chunks or _arrays(listing, bool(tables.files), arrays, notes)
     read = {chunk.name for chunk in chunks} if unused else set()
     notes += [f"{name} has no image column, and is left out." for name in unused if name not in read] + tables.notes
     if compressed := [name for name in listing.names if is_compressed_tar(name)]:
@@ -149,10 +149,10 @@ def find_images(source: Location, without: Location | None = None) -> ImageSourc
     return ImageSource(root, chunks, notes)
 
 
-def _arrays(listing: Listing, files: Sequence[str], notes: list[str]) -> list[Chunk]:
+def _arrays(listing: Listing, has_parquet: bool, files: Sequence[str], notes: list[str]) -> list[Chunk]:
     """Parquet with a column of arrays, if there is any. Otherwise the .npy and DICOM files."""
     root = listing.root
-    groups = _row_groups(root, find_tables(listing, has_array_column), has_array_column)
+    groups = _row_groups(root, find_tables(listing, has_array_column), has_array_column) if has_parquet else {}
     if chunks := [chunk for found in groups.values() for chunk in found or []]:
         notes += [f"The input holds Parquet, so its {len(files):,} .npy or DICOM files are left out."] if files else []
         return chunks

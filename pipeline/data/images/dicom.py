@@ -30,7 +30,7 @@ def read_dicom(content: bytes) -> np.ndarray:
     """(C, H, W): one channel in the modality's units, or three of RGB."""
     pydicom = _pydicom()
     file = pydicom.dcmread(io.BytesIO(content), force=True)
-    if not any(name in file for name in _PIXELS):
+    if "Rows" not in file or not any(name in file for name in _PIXELS):
         raise BadRow("the DICOM file holds no image, or is cut short. Move it away, or copy it again")
     if (frames := int(file.get("NumberOfFrames") or 1)) > 1:
         raise BadRow(f"the DICOM file has {frames:,} frames, and volumes are not supported. Save each as a file")
@@ -45,7 +45,9 @@ def read_dicom(content: bytes) -> np.ndarray:
     except (NotImplementedError, RuntimeError) as error:
         raise BadRow(f"its pixels, stored as {syntax.name:.80}, cannot be decoded. {_DECOMPRESS}") from error
     if file.PhotometricInterpretation == "PALETTE COLOR":
-        stored = pydicom.pixels.apply_color_lut(stored, file)[..., :3]
+        colours = pydicom.pixels.apply_color_lut(stored, file)[..., :3]
+        # Tables have 16 bits even for 8-bit indices, which would put them on another scale than RGB files.
+        stored = colours >> 8 * max(0, colours.itemsize - stored.itemsize)
     if stored.ndim == 3:
         return stored.transpose(2, 0, 1)
     padding = _padding(stored, file)

@@ -76,7 +76,7 @@ def read_values(content: bytes, units: ValueRange = UNIT) -> Values:
         return Values(to_floats(pixels), 255 if eight_bits else 65535 if whole else 1)
     if eight_bits or name == "PNG":
         return Values(pixels if whole else pixels * 255)
-    raise BadRow(f"the stored numbers of this {name} file cannot be read as they are. Save it as PNG, TIFF or .npy")
+    raise BadRow(f"the stored numbers of this {name} file cannot be read. Save it as a grey or RGB PNG, or as .npy")
 
 
 def _unscaled(found: Values) -> bool:

@@ -19,7 +19,10 @@ from pipeline.inverse.assembly import check_unknown
 from pipeline.inverse.noise import Noise
 from pipeline.inverse.operators import Operator
 from pipeline.inverse.problem import Problem
-from pipeline.units import UNIT, ValueRange
+from pipeline.units import ValueRange
+
+_AS_STORED = ValueRange(-1, 1)
+"""With this range, a TIFF of floats is not clipped, and a picture of whole numbers stays a picture."""
 
 
 @dataclass(frozen=True)
@@ -82,10 +85,10 @@ class DegradeTask:
         return image.array, {"truth": {"bytes": content, "path": row.id}}
 
     def _as_floats(self, row: EncodedImage) -> tuple[np.ndarray, Record]:
-        image = read_values(row.content, self.units or UNIT)
+        image = read_values(row.content, self.units or _AS_STORED)
         if self.units:
             image.check_scale(self.units)
-        elif image.white and image.white > 1:
+        elif image.white:
             raise BadRow("it is a picture, but the first image is not. To read all in their units, set range.")
         x = image.array.astype(np.float64).clip(*self.units or (None, None))
         if self.size is not None:

@@ -27,6 +27,7 @@ from pipeline.inverse.problem import Problem
 from pipeline.inverse.solve import solve
 from pipeline.inverse.solvers import Auto
 from pipeline.networks.prior import Prior
+from pipeline.units import LEAST_FILLED, UNIT
 
 MetricName = Literal["denoising_error", "bits_per_dimension", "psnr", "ssim", "frechet_distance", "kernel_distance"]
 TASKS = {"downsampling": Downsample(), "blur": Blur(sigma=1.5, size=9), "missing pixels": RandomMask()}
@@ -80,6 +81,8 @@ class ScoreTask:
         if not all(each.isfinite().all() for each in scores.values()):
             raise BadRow("its score is not finite. Check the model's weights.")
         arrays = {name: each.cpu().numpy() if name == "features" else each.tolist() for name, each in scores.items()}
+        if card.units != UNIT:
+            arrays["span"] = [(float(each.min()), float(each.max())) for each in truths]
         if self.thumbnails:
             arrays["thumbnail"] = [thumbnail(each) for each in truths]
         return [
@@ -95,6 +98,9 @@ class ScoreTask:
         for row in sorted(rows, key=lambda row: (row["id"], row.get("digest", ""))):
             findings.fail(row["id"], row["error"]) if "error" in row else good.append(row)
         findings.ok = len(good)
+        spans = [row["span"] for row in good if "span" in row]
+        if spans and (filled := np.ptp(spans)) < LEAST_FILLED:
+            findings.notes.append(f"  The images fill only {filled:.1%} of the prior's range. Check their units.")
         by_task: dict[str, np.ndarray] = {}
         for name in (name for name in self.metrics if good and name in good[0]):
             values = np.array([row[name] for row in good])

@@ -1,10 +1,14 @@
 """The key `size`: one number for a square, or height and width."""
 
-from typing import Annotated
+from functools import partial
+from typing import Annotated, Any
 
-from pydantic import AfterValidator, Field
+from pydantic import BeforeValidator, TypeAdapter, ValidationError
 
-from pipeline.networks.prior import Side
+from pipeline.networks.prior import MAX_SIZE
+
+MAX_TRAINED_SIZE = 2048
+_ONE_OR_TWO: TypeAdapter[int | tuple[int, int]] = TypeAdapter(int | tuple[int, int])
 
 
 def plain(size: int | tuple[int, int]) -> int | tuple[int, int]:
@@ -12,9 +16,17 @@ def plain(size: int | tuple[int, int]) -> int | tuple[int, int]:
     return size[0] if isinstance(size, tuple) and size[0] == size[1] else size
 
 
-_TrainedSide = Annotated[int, Field(ge=1, le=2048)]
-_ScoredSide = Annotated[int, Field(ge=3, le=2048)]
+def _between(least: int, most: int, value: Any) -> int | tuple[int, int]:
+    fault = f"it is {value!s:.80}, but must be a side from {least} to {most:,}, or height and width, such as [16,24]"
+    try:
+        size = _ONE_OR_TWO.validate_python(value)
+    except ValidationError:
+        raise ValueError(fault) from None
+    if not all(least <= side <= most for side in (size if isinstance(size, tuple) else (size,))):
+        raise ValueError(fault)
+    return plain(size)
 
-Size = Annotated[Side | tuple[Side, Side], AfterValidator(plain)]
-TrainedSize = Annotated[_TrainedSide | tuple[_TrainedSide, _TrainedSide], AfterValidator(plain)]
-ScoredSize = Annotated[_ScoredSide | tuple[_ScoredSide, _ScoredSide], AfterValidator(plain)]
+
+Size = Annotated[int | tuple[int, int], BeforeValidator(partial(_between, 1, MAX_SIZE))]
+TrainedSize = Annotated[int | tuple[int, int], BeforeValidator(partial(_between, 1, MAX_TRAINED_SIZE))]
+ScoredSize = Annotated[int | tuple[int, int], BeforeValidator(partial(_between, 3, MAX_TRAINED_SIZE))]

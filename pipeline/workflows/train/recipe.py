@@ -16,10 +16,10 @@ from pipeline.training.dataset_index import DatasetIndex
 from pipeline.training.statistics import measure_statistics
 from pipeline.units import UNIT, ValueRange
 from pipeline.version import __version__
-from pipeline.workflows.common.sizes import plain
+from pipeline.workflows.common.sizes import MAX_TRAINED_SIZE, plain
 from pipeline.workflows.train.config import Network, TrainConfig
 
-MAX_OWN_SIZE, FALLBACK_SIZE, MAX_SIDE = 256, 64, 2048
+MAX_OWN_SIZE, FALLBACK_SIZE = 256, 64
 SETTINGS = frozenset(
     {"size", "patches", "conditional", "batch_size", "network", "sde", "prediction", "loss", "seed"}
     | {"optimiser", "learning_rate"}
@@ -92,7 +92,7 @@ def _own_size(config: TrainConfig, images: DatasetIndex) -> int | tuple[int, int
         return FALLBACK_SIZE
     height, width = shapes[0].tolist()
     own = plain((height, width)) if images.survey.arrays > images.survey.pictures else min(height, width)
-    return own if min(height, width) <= MAX_OWN_SIZE and max(sides(own)) <= MAX_SIDE else FALLBACK_SIZE
+    return own if min(height, width) <= MAX_OWN_SIZE and max(sides(own)) <= MAX_TRAINED_SIZE else FALLBACK_SIZE
 
 
 def resolved(config: TrainConfig, images: DatasetIndex, init: Pinned | None) -> TrainConfig:
