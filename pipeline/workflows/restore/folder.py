@@ -36,7 +36,7 @@ from pipeline.inference.tasks.restore_files import RestoreFilesTask
 from pipeline.networks.prior import PriorConfig
 from pipeline.runtime.console import count, log
 from pipeline.workflows.common.moved_input import COMPARED_ROWS, Digests
-from pipeline.workflows.common.operator_files import digests
+from pipeline.workflows.common.operator_files import brightness_warning, digests
 from pipeline.workflows.common.output_dir import Output
 from pipeline.workflows.common.summary import SummaryNotes
 from pipeline.workflows.restore.config import RestoreConfig
@@ -118,6 +118,10 @@ class ArchiveInput:
     def prepare(self, card: PriorConfig) -> Pending:
         for note in (*self._archive.notes, *self._saved_masks.notes(self._archive.scans)):
             log(note)
+        kernels = (each.given["kernel"] for each in self._overrides.restorers.values() if "kernel" in each.given)
+        for warning in sorted(set(filter(None, map(brightness_warning, kernels)))):
+            log(warning)
+            self._notes.append(f"  {warning}")
         if not card.patches:
             log(
                 f"This prior only knows whole images of {card.size[1]}×{card.size[0]}, and suits no other size. "
