@@ -22,6 +22,7 @@ from pipeline.inverse.estimators.base import Finding
 from pipeline.inverse.estimators.dust.grain import add_grain_to_fills
 from pipeline.inverse.estimators.fading import find_fading, undo_fading
 from pipeline.inverse.noise import Gaussian, Noise
+from pipeline.inverse.operators.blur import before_mask
 from pipeline.inverse.problem import Problem
 
 KINDS = ("noise", "dust", "blur", "fading")
@@ -166,6 +167,6 @@ class Repair:
 
 def shows_the_picture(damage: Damage) -> bool:
     """Whether the measurement shows what the result does, place for place and in every channel alike."""
-    operator, zero = whole_operator(damage), torch.zeros(1)
+    operator, zero = before_mask(whole_operator(damage)), torch.zeros(1)
     tensors = {name: values[None] for name, values in damage.tensors.items()}
     return operator.copies_pixels() or operator.frequency_response(tensors, zero, zero) is not None

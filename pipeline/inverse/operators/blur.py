@@ -10,6 +10,8 @@ from torch.nn import functional
 
 from pipeline.errors import BadRow
 from pipeline.inverse.operators.base import Operator, Tensors, check_padded, plane
+from pipeline.inverse.operators.chain import Chain
+from pipeline.inverse.operators.mask import Mask
 
 LARGEST_KERNEL = 1025
 
@@ -87,6 +89,14 @@ class Blur(Operator):
         across = waves(width, kernel.shape[3])
         parts = ((down @ kernel @ each.T).square_() for down in waves(height, kernel.shape[2]) for each in across)
         return reduce(Tensor.add_, parts)
+
+
+def before_mask(operator: Operator) -> Operator:
+    """The blur, if the operator is a blur and then holes. Otherwise the operator itself."""
+    match operator:
+        case Chain(operators=(Blur() as blur, Mask())):
+            return blur
+    return operator
 
 
 def kernel_response(kernel: Tensor, down: Tensor, across: Tensor) -> Tensor:

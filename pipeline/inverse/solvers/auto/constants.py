@@ -101,6 +101,8 @@ DEBLURRING_LOST, ENLARGING_LOST = (0.5, 0.2), (0.0, 1.0)
 """The fractions of the lost detail that later steps give the network as noise, and as lost."""
 FINAL_FIT_SIGMA, FINAL_FIT_NOISE = 0.02, 0.005
 """Up to this noise, a deconvolution ends by fitting y, since the network's own error is then the larger."""
+MOST_DEBLURRED_HOLES = 0.1
+"""A deconvolution takes up to this fraction of missing pixels. It fills them smoothly, which suits dust."""
 EDGE_TOLERANCE = 0.02
 """The tolerance of the solve that finds y beyond its edges."""
 

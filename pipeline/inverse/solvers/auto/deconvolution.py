@@ -14,7 +14,8 @@ from torch import Tensor
 
 from pipeline.diffusion.denoiser import to_unit_range
 from pipeline.diffusion.noise_profile import ROUNDING_STD
-from pipeline.inverse.operators.blur import fast_length
+from pipeline.inverse.interpolation import interpolate_holes
+from pipeline.inverse.operators.blur import before_mask, fast_length
 from pipeline.inverse.plan import Annealed, StageContext
 from pipeline.inverse.problem import Problem
 from pipeline.inverse.solvers.auto.anneal import spectral_covariance
@@ -62,16 +63,22 @@ class Deconvolve(Annealed):
 
     def _conditioned(self, problem: Problem, x: Tensor, wiener: WienerFilter) -> Tensor:
         misfit = 2 * problem.misfit(to_unit_range(x))
-        return x + wiener(_extended(misfit, wiener, self.tolerance))[..., : x.shape[2], : x.shape[3]]
+        holes = None
+        if before_mask(problem.operator) is not problem.operator:
+            holes = 1 - problem.observed[:, :1].to(misfit)
+            misfit = interpolate_holes(misfit, 1 - holes)
+        return x + wiener(_extended(misfit, wiener, self.tolerance, holes))[..., : x.shape[2], : x.shape[3]]
 
 
-def _extended(y: Tensor, wiener: WienerFilter, tolerance: float) -> Tensor:
+def _extended(y: Tensor, wiener: WienerFilter, tolerance: float, holes: Tensor | None = None) -> Tensor:
     """y over the FFT's whole period, with its most likely values where it was not measured (Reeves, 2005).
 
-    The filter then gives the exact posterior mean. Mirroring or tapering y would ring far into the picture.
+    The filter then gives the exact posterior mean. Mirroring or tapering y would ring far into the picture, and
+    so would a hole that was merely interpolated.
     """
     colours, size = colour_basis(y), wiener.variance.shape[2:]
-    unmeasured = F.pad(torch.zeros_like(y[:1, :1]), (0, size[1] - y.shape[3], 0, size[0] - y.shape[2]), value=1)
+    holes = torch.zeros_like(y[:1, :1]) if holes is None else holes
+    unmeasured = F.pad(holes, (0, size[1] - y.shape[3], 0, size[0] - y.shape[2]), value=1)
     variance = wiener.variance[..., : size[1] // 2 + 1]
     precision, capped = 1 / variance, variance.minimum(_PRECONDITIONER_RANGE * variance.amin(dim=(2, 3), keepdim=True))
 
@@ -94,7 +101,7 @@ def _wiener_filter(context: StageContext) -> WienerFilter:
     measured = [2 * fast_length((side + 2 * reach // factor + 16) // 2) for side in y.shape[2:]]
     height, width = (factor * side for side in measured)
     down, across = (torch.fft.fftfreq(side, dtype=y.dtype, device=y.device) for side in (height, width))
-    response = problem.operator.frequency_response(problem.tensors, down, across)
+    response = before_mask(problem.operator).frequency_response(problem.tensors, down, across)
     assert response is not None
 
     def halved(*size: int) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 
 from pipeline.diffusion.noise_profile import ROUNDING_STD
 from pipeline.inverse.noise import Gaussian, Noise
+from pipeline.inverse.operators.blur import before_mask
 from pipeline.inverse.plan import Details, Plan, PriorFacts, Stage
 from pipeline.inverse.problem import Linearity, Problem
 from pipeline.inverse.solvers.auto import constants
@@ -42,7 +43,7 @@ class RowFacts:
     indirect: bool
     """Whether y is no picture, but has a plain reconstruction, as a sinogram does."""
     convolves: bool
-    """Whether y is a convolution of the image, or every n-th pixel of one."""
+    """Whether y is a convolution of the image, or every n-th pixel of one. It may have holes."""
     missing: float
     """The fraction of y that is not observed. It is left at 0 where no plan depends on it."""
     clipped: bool
@@ -68,7 +69,9 @@ def row_facts(problem: Problem, draws: bool) -> list[RowFacts]:
         white = problem.scale.flatten()
         clipped = ((low >= 0) & (high <= white) & ((low == 0) | (high == white))).tolist()
     zero = y.new_zeros(1)
-    convolves = can_be_cut(problem) and operator.frequency_response(problem.tensors, zero, zero) is not None
+    convolves = (
+        can_be_cut(problem) and before_mask(operator).frequency_response(problem.tensors, zero, zero) is not None
+    )
     shapes = tuple(y.shape[1:]), tuple(problem.x_shape)
     declared = operator.copies_pixels(), operator.is_modulus(), operator.has_plain_reconstruction()
     scales = problem.scale.flatten().tolist()
@@ -153,7 +156,8 @@ class Planner:
 
     def _deconvolves(self, row: RowFacts, noise: Gaussian) -> bool:
         known = row.convolves and noise.describes(row.y_shape[0]) and self._can_denoise(row)
-        return bool(known and self.prior.noise.blur and not self._sharpens(row))
+        few = row.missing <= constants.MOST_DEBLURRED_HOLES
+        return bool(known and few and self.prior.noise.blur and not self._sharpens(row))
 
     def _deconvolve(self, row: RowFacts, noise: Gaussian) -> Stage:
         if row.y_shape == row.x_shape:
