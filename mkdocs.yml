@@ -12,6 +12,7 @@ nav:
       - Restoring in Python: python.md
       - Restoring an archive: archives.md
       - Finding the damage: repair.md
+      - Blur: blur.md
       - A collection, from trial to delivery: collections.md
       - The review page: review.md
       - Training a prior: training.md

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from pipeline.errors import Refused
 from pipeline.inverse.estimators.base import AnyEstimator, Damage, Estimate, Estimator
+from pipeline.inverse.estimators.blur import find_blur
 from pipeline.inverse.estimators.dust import find_dust
 from pipeline.inverse.estimators.noise import find_noise
 from pipeline.inverse.windows import to_floats
@@ -15,6 +16,7 @@ __all__ = ["ESTIMATORS", "AnyEstimator", "Damage", "Estimate", "Estimator", "est
 ESTIMATORS: dict[str, Callable[[Tensor, Damage], Estimate | None]] = {
     "dust": find_dust,
     "noise": find_noise,
+    "blur": find_blur,
 }
 """They run in this order, and each sees what those before it found: dust is not taken for noise, nor noise for detail.
 

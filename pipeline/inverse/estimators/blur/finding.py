@@ -1,0 +1,196 @@
+"""The blur of one picture: soft focus, or camera shake.
+
+A small network reads the picture's sharpest places, which is all that a sharp picture costs. It gives soft focus its
+width and shape, and a shake's kernel is then searched for. Neither is used unless it fits the picture.
+"""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pipeline.inverse.estimators.base import Damage, Estimate, Finding
+from pipeline.inverse.estimators.blur.fit import misfit
+from pipeline.inverse.estimators.blur.kernels import centred, length, resampled, soft_focus_of, span
+from pipeline.inverse.estimators.blur.network import Reading, read
+from pipeline.inverse.estimators.blur.shake import find_shake
+from pipeline.inverse.estimators.blur.survey import Survey, View, detailed_windows, survey
+from pipeline.inverse.noise import Gaussian, Grain, Noise
+from pipeline.inverse.operators import Chain, Identity, Mask
+from pipeline.inverse.operators.blur import Blur
+
+_LIKELY, _SURE = 0.6, 0.85
+"""From the first probability a blur is reported, and from the second it is repaired."""
+_POSSIBLE = 0.2
+_LEAST_WIDTH = 0.6
+"""Sharp photographs differ in softness by nearly this much, so less is no damage."""
+_MOST_WIDTH, _MOST_LENGTH = 2.2, 8.0
+"""Past these, the blur is measured on a picture of half the size, if that is large enough."""
+_MOST_FACTOR, _LEAST_SIDE = 8, 200
+_MOST_KERNEL = 51
+"""The longest side that a shake is expected to have, at the size where it is searched for."""
+_FITS, _HOPELESS = 1.6, 4.0
+"""Past the first misfit a repair backs off. Past the second, a shake is left."""
+_BACK_OFF, _MOST_BACK_OFFS = 0.92, 8
+_AGREED = 0.92
+"""Two searches for a shake must correlate this well."""
+_SHAKE_ERROR = 0.08
+"""A shake's error counts as noise of this many times the picture's root mean square gradient."""
+_ROUNDING = 1 / 255 / 12**0.5
+_UNSURE = "it may be part of the picture"
+
+
+class _Seen(NamedTuple):
+    view: View
+    survey: Survey
+    reading: Reading
+    confidence: float
+    """That no part of the picture is sharp."""
+
+    @property
+    def shaken(self) -> bool:
+        return self.reading.shaken > self.reading.soft
+
+    @property
+    def wide(self) -> bool:
+        """A shake too long for the network may look like soft focus, so the less likely kind counts too."""
+        _, soft, shaken, width, _, long = self.reading
+        return (soft > _POSSIBLE and width > _MOST_WIDTH) or (shaken > _POSSIBLE and long > _MOST_LENGTH)
+
+    @property
+    def blurred(self) -> bool:
+        return self.confidence >= _LIKELY and (self.shaken or self.reading.width >= _LEAST_WIDTH)
+
+
+class _Found(NamedTuple):
+    finding: Finding
+    kernel: Tensor | None = None
+    error: float = 0.0
+    """What the kernel leaves unexplained, as the standard deviation of white noise."""
+
+
+def find_blur(y: Tensor, damage: Damage) -> Estimate | None:
+    """The estimator of blur. It raises the noise, so that the solver does not amplify the kernel's own error."""
+    stated = damage.operator.operators if isinstance(damage.operator, Chain) else (damage.operator,)
+    if "kernel" in damage.tensors or any(each and not isinstance(each.stored(), Identity | Mask) for each in stated):
+        return None
+    seen = _look(y, damage)
+    if seen is None or not seen.blurred:
+        return None
+    if seen.confidence < _SURE:
+        found = _Found(Finding("what may be " + ("camera shake" if seen.shaken else "soft focus"), left=_UNSURE))
+    else:
+        windows, noise = detailed_windows(seen.view, seen.survey), _grey_noise(damage.noise, seen.view)
+        found = (_shake if seen.shaken else _soft)(seen, windows, noise)
+    if found.kernel is not None:
+        tensors = {**damage.tensors, "kernel": found.kernel}
+        damage = replace(damage, operator=Blur(), tensors=tensors, noise=_raised(damage.noise, found.error))
+    return Estimate(damage.noting("blur", found.finding), round(seen.confidence, 3))
+
+
+def suggested_sigma(y: Tensor, damage: Damage) -> float | None:
+    """The `operator.sigma` that suits a picture, whatever is stated. It is 0 if the picture is sharp.
+
+    None if the picture cannot be measured, or is shaken.
+    """
+    if (seen := _look(y, damage)) is None:
+        return None
+    if not seen.blurred:
+        return 0.0
+    if seen.shaken:
+        return None
+    windows, noise = detailed_windows(seen.view, seen.survey), _grey_noise(damage.noise, seen.view)
+    width = _fitting_width(seen.reading.width, 0, windows, noise)
+    return 0.0 if width is None else round(seen.view.factor * width, 1)
+
+
+def _look(y: Tensor, damage: Damage) -> _Seen | None:
+    """At the largest size where the blur is within the network's range."""
+    view, seen = View(y, damage.tensors.get("mask"), damage.white, damage.device), None
+    while True:
+        # Under a very wide blur, patches of the full size look blank.
+        if found := survey(view):
+            reading = read(found)
+            seen = _Seen(view, found, reading, min(1 - reading.sharp, seen.confidence if seen else 1))
+            if seen.confidence < _SURE or not seen.wide:
+                return seen
+        if view.factor == _MOST_FACTOR or min(view.shape) < 2 * _LEAST_SIDE:
+            return seen
+        view = view._replace(factor=2 * view.factor)
+
+
+def _soft(seen: _Seen, windows: Tensor, noise: float) -> _Found:
+    factor, disc = seen.view.factor, seen.reading.disc
+    width = _fitting_width(seen.reading.width, disc, windows, noise)
+    if width is None:
+        return _Found(Finding("soft focus", left="its repair would ring"))
+    sigma = factor * width
+    measures = {"sigma": round(sigma, 2), **_recorded(soft_focus_of(width, disc), factor)}
+    finding = Finding(f"soft focus, with a sigma of {sigma:.1f} pixels", measures)
+    return _Found(finding, soft_focus_of(sigma, disc))
+
+
+def _fitting_width(width: float, disc: float, windows: Tensor, noise: float) -> float | None:
+    for _ in range(_MOST_BACK_OFFS):
+        if width < _BACK_OFF * _LEAST_WIDTH:
+            break
+        if misfit(windows, soft_focus_of(width, disc), noise) <= _FITS:
+            return width
+        width *= _BACK_OFF
+    return None
+
+
+def _shake(seen: _Seen, windows: Tensor, noise: float) -> _Found:
+    factor, side = seen.view.factor, min(round(4 * seen.reading.length) + 9, _MOST_KERNEL)
+    if min(windows.shape[1:]) < 4 * side:
+        return _Found(Finding("camera shake", left="the picture is too small to trace it"))
+    shake = find_shake(windows, side, noise)
+    kernel = centred(shake.kernel.cpu())
+    words, measures = f"camera shake over about {factor * span(kernel)} pixels", _recorded(kernel, factor)
+    if shake.agreement < _AGREED or length(kernel) < seen.reading.length / 2:
+        return _Found(Finding("camera shake", left="its path could not be traced"))
+    if (excess := misfit(windows, kernel, noise)) > _HOPELESS:
+        return _Found(Finding(words, measures, left="it is not the same all over the picture"))
+    risk = "the shake's path fits only roughly" if excess > _FITS else None
+    error = _SHAKE_ERROR * _steepness(windows) * max(1, excess / _FITS) ** 2
+    whole = resampled(kernel, factor, factor * (len(kernel) + 1) - 1)
+    return _Found(Finding(words, measures, risk=risk), whole, error)
+
+
+def _recorded(kernel: Tensor, factor: int) -> dict[str, object]:
+    """A wide kernel is recorded at the size where it was measured."""
+    rows = [[round(value, 5) or 0 for value in row] for row in kernel.tolist()]
+    return {"kernel": rows} | ({"kernel_reduced_by": factor} if factor > 1 else {})
+
+
+def _steepness(windows: Tensor) -> float:
+    """The root mean square gradient, over two pixels each way so that noise has little part in it."""
+    smaller = F.avg_pool2d(windows, 2)
+    return math.hypot(*(float(smaller.diff(dim=axis).square().mean().sqrt()) for axis in (1, 2))) / 2
+
+
+def _grey_noise(noise: Noise | None, view: View) -> float:
+    """The noise of the view at a typical frequency. At the lowest, a blurred texture is easily taken for grain."""
+    channels, noise = len(view.y), noise or Gaussian(sigma=0)
+    if (gaussian := noise.as_gaussian()) and gaussian.describes(channels):
+        power = gaussian.power(torch.empty(1, channels, 32, 32))[0, : 32 // view.factor, : 32 // view.factor]
+        variance = gaussian.sigma**2 * float(power.median())
+    else:
+        variance = float(noise.variance(torch.tensor(0.5)))
+    return math.sqrt(variance / channels) / view.factor
+
+
+def _raised(noise: Noise | None, error: float) -> Noise:
+    """With white noise of this standard deviation added. A noise that depends on the signal stays as it was stated."""
+    noise, error = noise or Gaussian(sigma=0), max(error, _ROUNDING)
+    if not isinstance(noise, Gaussian):
+        return noise
+    sigma = float(f"{math.hypot(noise.sigma, error):.4g}")
+    share = (error / sigma) ** 2
+    if not isinstance(noise, Grain):
+        return noise.model_copy(update={"sigma": sigma})
+    spectrum = tuple(tuple(float(f"{each + share * (1 - each):.3g}") for each in row) for row in noise.spectrum)
+    return noise.model_copy(update={"sigma": sigma, "spectrum": spectrum})
