@@ -111,3 +111,10 @@ def test_sparse_tensors_and_numpys_integers_are_taken():
         quick(X, tensors={"mask": torch.eye(8).to_sparse()}), quick(X, tensors={"mask": np.eye(8)})
     )
     assert PRIOR.sample(size=np.int64(8), sampler={"steps": 1}).shape == (1, 3, 8, 8)
+
+
+@pytest.mark.parametrize("part", [np.s_[:], np.s_[0], np.s_[0, 0]])
+def test_a_function_may_give_complex_values(part):
+    x = np.float64(X[part])
+    restored = quick(np.fft.fft2(x, norm="ortho"), lambda x: torch.fft.fft2(x, norm="ortho"), noise=1e-3, solver="auto")
+    np.testing.assert_allclose(restored, x, atol=0.01, strict=True)

@@ -49,13 +49,20 @@ def row_tensors(given: Any) -> dict[str, Tensor]:
     return tensors
 
 
+def in_pairs(values: Array) -> Array:
+    """Complex values with a last axis for their real and imaginary parts."""
+    parts: Any = [values.real, values.imag]
+    return torch.stack(parts, -1) if isinstance(values, Tensor) else np.stack(parts, -1)
+
+
 def torch_type(y: Array) -> torch.dtype:
     """The type of `y`, or the nearest that torch has."""
     return y.dtype if isinstance(y, Tensor) else {2: torch.float16, 4: torch.float32}.get(y.itemsize, torch.float64)
 
 
 def like(y: Array, values: Tensor) -> Any:
-    """`values`, which are on the device of `y`, as an array or a tensor of its type."""
+    """`values`, which are on the device of `y`, as an array or a tensor of its type, or of that of its parts."""
+    y = y.real
     return values.to(y.dtype).contiguous() if isinstance(y, Tensor) else values.numpy().astype(y.dtype, order="C")
 
 

@@ -22,7 +22,7 @@ from pipeline.networks.prior import Prior
 from pipeline.reconstruction import arrays
 from pipeline.reconstruction.arrays import Array
 from pipeline.reconstruction.calibrating import BoundCalibration, Examples, naming_calibration, with_bounds
-from pipeline.reconstruction.rows import Row, build_row, function_operator, is_batch
+from pipeline.reconstruction.rows import Row, build_row, function_operator, image_shape, is_batch
 from pipeline.reconstruction.solving import Arguments, Reconstruction, naming_row, solve_rows
 from pipeline.settings import checked
 from pipeline.units import ValueRange
@@ -121,6 +121,9 @@ def _function(operator: Any) -> Callable[[Tensor], Tensor] | None:
 
 def _rows(y: Array, function: Any, tensors: Any, given: Arguments, units: ValueRange) -> tuple[list[Row], bool]:
     """Each row's problem, and whether `y` is a batch."""
+    if function is not None and isinstance(y, Array) and "complex" in str(y.dtype):
+        given = given.model_copy(update={"x_shape": image_shape(y.shape, given.x_shape)})
+        y, function = arrays.in_pairs(y), partial(_measured_in_pairs, function)
     values, operator = arrays.measurement(y), given.operator
     if function is not None:
         operator = function_operator(function, values, given.x_shape, arrays.torch_type(y))
@@ -142,6 +145,10 @@ def _rows(y: Array, function: Any, tensors: Any, given: Arguments, units: ValueR
         with naming_row(place, batched):
             rows.append(build_row(row, stated[place if by_row else 0], given.x_shape, given.estimators, units))
     return rows, batched
+
+
+def _measured_in_pairs(function: Callable[[Tensor], Tensor], images: Tensor) -> Any:
+    return arrays.in_pairs(function(images))
 
 
 def _as_given(results: list[Reconstruction], y: Array, batched: bool, flat: bool) -> Reconstruction:

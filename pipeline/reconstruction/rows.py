@@ -47,13 +47,19 @@ class Row(NamedTuple):
         return problem.operator, problem.noise, problem.x_shape, problem.y.shape, shapes
 
 
+def image_shape(y_shape: Sequence[int], x_shape: Shape | None) -> Shape:
+    """That of a function's unknown: as it is stated, or else that of one row of y."""
+    if x_shape is None and not 2 <= len(y_shape) <= 4:
+        raise BadRow(f"y has the shape {list(y_shape)}, which is no image's. Give x_shape=(channels, height, width).")
+    return x_shape or tuple(y_shape[-3:])
+
+
 def function_operator(
     function: Callable[[Tensor], Tensor], y: Tensor, x_shape: Shape | None, dtype: torch.dtype
 ) -> Operator:
-    if x_shape is None and not 2 <= y.ndim <= 4:
-        raise BadRow(f"y has the shape {list(y.shape)}, which is no image's. Give x_shape=(channels, height, width).")
-    shape = unknown_shape(Identity(), tuple(y.shape[-3:]), x_shape, MAX_WHOLE_PIXELS)
-    return Function.tried(function, trial_images(y, shape, 2), dtype, flat=len(x_shape or y.shape) == 2)
+    x_shape = image_shape(y.shape, x_shape)
+    shape = unknown_shape(Identity(), (), x_shape, MAX_WHOLE_PIXELS)
+    return Function.tried(function, trial_images(y, shape, 2), dtype, flat=len(x_shape) == 2)
 
 
 def is_batch(y: Tensor, stated: Damage, x_shape: Shape | None) -> bool:

@@ -80,7 +80,7 @@ def _bounds_item(store: RowStore, row: Row, shown: Item) -> Item:
     pictures = {
         "Lower bound": lower,
         "Upper bound": upper,
-        f"Width, 0 to {width.max():.3g}": width / (width.max() or 1),
+        f"Width, 0 to {width.max():.4g}": width / (width.max() or 1),
     }
     if (truth := shown.pictures.get("Truth")) is not None:
         pictures["Truth outside"] = 1 - covered(truth, lower, upper).mean(axis=0, keepdims=True)

@@ -69,7 +69,9 @@ def _check(function: Callable[[Tensor], Tensor], x: Tensor, both: object) -> Non
     if not isinstance(both, Tensor):
         raise BadRow(f"the operator returns a {type(both).__name__}. {_CONTRACT}.")
     if both.is_complex():
-        raise BadRow("the operator returns complex values. Pass them, and y too, through torch.view_as_real.")
+        raise BadRow(
+            "the operator returns complex values, but y is real. Give a complex y, or end with torch.view_as_real."
+        )
     if both.shape[:1] != x.shape[:1]:
         raise BadRow(f"the operator makes {list(both.shape)} of images of {list(x.shape)}. {_CONTRACT}.")
     if not both.requires_grad or torch.autograd.grad(both, x, torch.ones_like(both), allow_unused=True)[0] is None:
