@@ -22,6 +22,9 @@ _DONE = {
 
 def noise_levels(details: Details) -> float | None:
     """The estimated noise, or else the stated, in levels of 255."""
+    # The noise that is recorded for a blur includes its kernel's error.
+    if "blur" in details.get("found", {}) and "levels" in details["found"].get("noise", {}):
+        return float(details["found"]["noise"]["levels"])
     sigma = details.get("estimated_noise", details.get("noise", {}).get("sigma"))
     return None if sigma is None else 255 * sigma * over_own_white(details)
 

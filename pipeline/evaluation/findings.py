@@ -113,7 +113,7 @@ def read_findings(store: RowStore, shown: int, damaged: Mapping[str, str] | None
         for lost in details.get("left_out", ()):
             left_out[lost] += 1
             examples[lost] = min(examples.get(lost, row["id"]), row["id"])
-        if "pages" in details or "found" in details:
+        if "pages" in details or "confidence" in details or "found" in details:
             tally.add(str(row["id"]), details)
         flags.update(details.get("flags", ()))
         for name in _ROW_METRICS:

@@ -16,14 +16,17 @@ from torch import Tensor
 from pipeline.diffusion.randomness import row_generator
 from pipeline.errors import BadRow
 from pipeline.inverse.assembly import whole_operator
-from pipeline.inverse.diagnostics import DAMAGE_LEFT, DETAIL_AT_RISK
+from pipeline.inverse.diagnostics import DAMAGE_LEFT, DETAIL_AT_RISK, POOR_FIT
 from pipeline.inverse.estimators import Damage, Estimator, estimate, estimate_with
 from pipeline.inverse.estimators.base import Finding
+from pipeline.inverse.estimators.blur import suggested_sigma
 from pipeline.inverse.estimators.dust.grain import add_grain_to_fills
 from pipeline.inverse.estimators.fading import find_fading, undo_fading
 from pipeline.inverse.noise import Gaussian, Noise
+from pipeline.inverse.operators import Blur, Chain, Downsample
 from pipeline.inverse.operators.blur import before_mask
 from pipeline.inverse.problem import Problem
+from pipeline.units import UNIT, ValueRange
 
 KINDS = ("noise", "dust", "blur", "fading")
 NO_NOISE = Gaussian(sigma=0)
@@ -52,6 +55,7 @@ Kinds = Annotated[tuple[Literal["noise", "dust", "blur", "fading"], ...], Before
 class Treatment:
     """What is to be done to one picture, and the record of it."""
 
+    y: Tensor
     kinds: tuple[str, ...]
     damage: Damage
     confidences: dict[str, float] = field(default_factory=dict)
@@ -98,19 +102,22 @@ class Treatment:
         self.finish(picture, seed, row_id)
         return picture.to(x.device)
 
-    def record(self) -> dict[str, Any]:
-        """For `details`."""
-        found = {kind: _record(finding) for kind, finding in self.damage.findings.items()}
+    def record(self, flags: list[str]) -> dict[str, Any]:
+        """For `details`, with the solver's own flags."""
+        findings, found = self.damage.findings.values(), self.damage.findings.items()
+        left, risky = any(each.left for each in findings), any(each.risk for each in findings)
+        sigma = suggested_sigma(self.y, self.damage) if POOR_FIT in flags and self._states_soft_focus() else None
         return {
             **({"confidence": self.confidences} if self.confidences else {}),
-            **({"found": found} if found else {}),
+            **({"found": {kind: _record(finding) for kind, finding in found}} if found else {}),
             **({"grain_kept": self.grain_kept} if self.grain_kept and self.noise != NO_NOISE else {}),
+            **({} if sigma is None else {"suggested_sigma": sigma}),
+            "flags": flags + [DAMAGE_LEFT] * left + [DETAIL_AT_RISK] * risky,
         }
 
-    def flags(self) -> list[str]:
-        findings = self.damage.findings.values()
-        left, risky = any(each.left for each in findings), any(each.risk for each in findings)
-        return [DAMAGE_LEFT] * left + [DETAIL_AT_RISK] * risky
+    def _states_soft_focus(self) -> bool:
+        steps = getattr(self.damage.operator, "operators", (self.damage.operator,))
+        return len(self.y) in (1, 3) and any(isinstance(each, Blur) and each.sigma for each in steps)
 
 
 def _record(finding: Finding) -> dict[str, Any]:
@@ -128,8 +135,20 @@ class Repair:
     estimators: tuple[Estimator, ...] = ()
     """Those of plugins. They come first, so the built-in ones find only what they leave open."""
 
-    def examine_row(self, y: Tensor, stated: Damage) -> Treatment:
+    def is_default(self) -> bool:
+        return self.kinds == ("noise",) and not self.keep_grain
+
+    def check_uncertainty(self, interval: float | None, keep_draws: bool) -> None:
+        if not self.is_default() and (interval or keep_draws):
+            raise ValueError(
+                "interval and keep_draws describe the solver's draws, which repair and keep_grain change afterwards. "
+                "State the damage instead, or leave them out"
+            )
+
+    def examine_row(self, y: Tensor, stated: Damage, units: ValueRange) -> Treatment:
         """As `examine`, for a measurement of floats, which need not be a picture at all."""
+        if units != UNIT:
+            raise BadRow(f"repair needs pictures on [0, 1], but this prior's range is {units}. Leave it out.")
         mask = stated.tensors.get("mask")
         if y.ndim not in (2, 3) or y.shape[:-2] not in ((), (1,), (3,)) or not shows_the_picture(stated):
             raise BadRow(
@@ -151,8 +170,8 @@ class Repair:
         # No blur can be undone without knowing the noise, even where that is to stay.
         if "blur" in wanted or not whole_operator(damage).copies_pixels():
             wanted.add("noise")
-        damage, own = estimate(y, damage, wanted)
-        treatment = Treatment(self.kinds, damage, confidences | own, self.strength, self.keep_grain)
+        damage, own = _estimated(y, damage, wanted)
+        treatment = Treatment(y, self.kinds, damage, confidences | own, self.strength, self.keep_grain)
         if keeps_noise:
             treatment.confidences.pop("noise", None)
             findings = {kind: each for kind, each in damage.findings.items() if kind != "noise"}
@@ -163,6 +182,16 @@ class Repair:
             # With too low a noise level, deblurring would amplify the grain that was to be left as it is.
             return replace(treatment, strength=1.0, grain_kept=1 - self.strength * (1 - self.keep_grain))
         return treatment if shows_the_picture(damage) else replace(treatment, grain_kept=0.0)
+
+
+def _estimated(y: Tensor, stated: Damage, kinds: set[str]) -> tuple[Damage, dict[str, float]]:
+    """Asking for a larger picture states nothing of its blur, which is then found in the pixels that it has."""
+    damage, confidences = estimate(y, stated, kinds)
+    if "blur" not in kinds or not isinstance(shrinking := damage.operator, Downsample):
+        return damage, confidences
+    damage, own = estimate(y, replace(damage, operator=None), {"blur"})
+    operator = Chain(operators=(shrinking, damage.operator)) if damage.operator else shrinking
+    return replace(damage, operator=operator), confidences | own
 
 
 def shows_the_picture(damage: Damage) -> bool:

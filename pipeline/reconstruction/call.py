@@ -14,6 +14,7 @@ from pipeline.inverse.calibration import check_request
 from pipeline.inverse.estimators import Damage, Estimator
 from pipeline.inverse.noise import Noise
 from pipeline.inverse.operators import Operator
+from pipeline.inverse.repair import Repair
 from pipeline.inverse.solvers import Solver
 from pipeline.loading import load_prior
 from pipeline.networks.acceleration.borrowing import optimised_copy, worker_modes
@@ -43,6 +44,8 @@ def reconstruct(
     samples: int = 1,
     label: str | int | None = None,
     estimators: Sequence[Keys | Estimator] = (),
+    repair: str | Sequence[str] = ("noise",),
+    keep_grain: float = 0.0,
     seed: int = 0,
     ids: Sequence[str | int] | None = None,
     precision: str = "auto",
@@ -55,6 +58,7 @@ def reconstruct(
     `y` is an array or a tensor of floats, channels first, batched or not. `operator` is a kind, its keys, or a
     differentiable function of a batch of images. `noise` is a standard deviation or a noise model, and by default is
     estimated. The result has `x`, of the same sort as `y`, and `spread`, `residual` and `details`.
+    In a photograph, `repair="all"` also finds dust, blur and fading.
 
     With several `samples`, `keep_draws` adds `draws`. `interval=0.9` adds `lower` and `upper`, which are calibrated on
     `calibration=(y, truth)`, a batch of other measurements with their true images.
@@ -71,6 +75,8 @@ def reconstruct(
         samples=samples,
         label=label,
         estimators=estimators,
+        repair=repair,
+        keep_grain=keep_grain,
         seed=seed,
         ids=ids,
         precision=precision,
@@ -79,6 +85,7 @@ def reconstruct(
     )
     try:
         check_request(given.samples, given.keep_draws, given.interval, calibration is not None)
+        Repair(given.repair, keep_grain=given.keep_grain).check_uncertainty(given.interval, given.keep_draws)
     except ValueError as error:
         raise Refused(f"{error}.") from None
     device = y.device if isinstance(y, Tensor) else torch.device("cpu")
@@ -140,10 +147,10 @@ def _rows(y: Array, function: Any, tensors: Any, given: Arguments, units: ValueR
             raise Refused(f"{name} is a list of {len(listed)}, but y is {has}. Give one for each row.")
     if given.ids and len(set(map(str, given.ids))) < len(given.ids):
         raise Refused("ids names a row twice. Give each row an id of its own.")
-    rows = []
+    rows, repair = [], Repair(given.repair, 1.0, given.keep_grain, given.estimators)
     for place, row in enumerate(values):
         with naming_row(place, batched):
-            rows.append(build_row(row, stated[place if by_row else 0], given.x_shape, given.estimators, units))
+            rows.append(build_row(row, stated[place if by_row else 0], given.x_shape, repair, units))
     return rows, batched
 
 

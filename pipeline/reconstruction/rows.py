@@ -1,6 +1,6 @@
 """From the arguments of `reconstruct` to one checked problem for each row, with what was left open estimated."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -18,13 +18,14 @@ from pipeline.inverse.assembly import (
     whole_operator,
 )
 from pipeline.inverse.calibration import DamageKeys, damage_keys
-from pipeline.inverse.estimators import Damage, Estimator, estimate_with
+from pipeline.inverse.estimators import Damage, estimate_with
 from pipeline.inverse.estimators.noise import find_noise, median_noise
 from pipeline.inverse.noise import Gaussian, Noise
 from pipeline.inverse.operators import Identity, Operator
 from pipeline.inverse.operators.base import Shape
 from pipeline.inverse.operators.function import Function
 from pipeline.inverse.problem import Problem
+from pipeline.inverse.repair import Repair, Treatment
 from pipeline.inverse.scaling import noise_as_stated
 from pipeline.units import UNIT, ValueRange
 
@@ -39,6 +40,7 @@ class Row(NamedTuple):
     """The operator and the noise before anything was estimated."""
     damage: dict[str, Any]
     """The operator and the noise that are used, in the data's own units, for the result's details."""
+    treatment: Treatment | None = None
 
     def batch_key(self) -> tuple[object, ...]:
         """Rows with equal keys can be solved together."""
@@ -73,14 +75,18 @@ def is_batch(y: Tensor, stated: Damage, x_shape: Shape | None) -> bool:
     return y.ndim > made.ndim or (y.numel() != made.numel() and y[0].squeeze().shape == made.squeeze().shape)
 
 
-def build_row(
-    y: Tensor, stated: Damage, x_shape: Shape | None, estimators: Sequence[Estimator], units: ValueRange
-) -> Row:
+def build_row(y: Tensor, stated: Damage, x_shape: Shape | None, repair: Repair, units: ValueRange) -> Row:
+    estimators, treatment = repair.estimators, None
     if estimators and units != UNIT:
         raise Refused(f"estimators look at pictures on [0, 1], but this prior's range is {units}. Leave them out.")
     if estimators and y.ndim not in (2, 3):
         raise BadRow(f"estimators look at pictures, but y has the shape {list(y.shape)}. Leave them out.")
-    damage, confidences = estimate_with(estimators, _picture(y), stated) if estimators else (stated, {})
+    if repair.is_default():
+        damage, confidences = estimate_with(estimators, _picture(y), stated) if estimators else (stated, {})
+    else:
+        check_tensors(operator := _operator(stated), stated.tensors)
+        treatment = repair.examine_row(y, replace(stated, operator=operator), units)
+        damage, confidences = replace(treatment.damage, noise=treatment.noise), {}
     operator = _operator(damage)
     try:
         noise = damage.noise or Gaussian(sigma=0)
@@ -95,7 +101,7 @@ def build_row(
         noise = noise_as_stated(problem, operator, units)
     keys = damage_keys(stated.operator or implied_operator(set(stated.tensors)), stated.noise)
     used = {"operator": operator.model_dump(mode="json", exclude_none=True), "noise": noise.model_dump(mode="json")}
-    return Row(problem, confidences, keys, used)
+    return Row(problem, confidences, keys, used, treatment)
 
 
 def _operator(damage: Damage) -> Operator:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Real
 from typing import Annotated, Any
@@ -18,6 +18,7 @@ from pipeline.inverse.diagnostics import Fit
 from pipeline.inverse.estimators import AnyEstimator
 from pipeline.inverse.noise import AnyNoise, Noise
 from pipeline.inverse.operators import AnyOperator
+from pipeline.inverse.repair import Kinds
 from pipeline.inverse.solve import solve
 from pipeline.inverse.solvers import AnySolver
 from pipeline.networks.acceleration.borrowing import Precision, in_batches
@@ -66,6 +67,8 @@ class Arguments(Settings):
     ids: tuple[str | int, ...] | None
     precision: Precision
     keep_draws: bool
+    repair: Kinds
+    keep_grain: float = Field(ge=0, le=1)
     interval: float | None = Field(gt=0, le=MOST_LEVEL)
 
 
@@ -78,7 +81,10 @@ def solve_rows(
             solved |= part
     for place in range(len(rows)):
         with naming_row(place, batched):
-            _check_finite(solved[place])
+            _check_finite(result := solved[place])
+        if treatment := rows[place].treatment:
+            x = treatment.finished(rows[place].problem, result.x, given.seed, given.ids[place] if given.ids else place)
+            solved[place] = replace(result, x=x, details=result.details | treatment.record(result.details["flags"]))
     return [solved[place] for place in range(len(rows))]
 
 

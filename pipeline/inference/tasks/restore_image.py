@@ -98,11 +98,10 @@ class ImageRestorer:
             "operator": problem.operator.model_dump(mode="json", exclude_none=True),
             "noise": noise.times(treatment.strength).model_dump(mode="json"),
             **({"estimated_noise": noise.sigma} if self._finds_noise() and isinstance(noise, Gaussian) else {}),
-            **treatment.record(),
             **({"white_level": damage.white} if damage.white else {}),
             **({} if self.label is None else {"label": self.label}),
             **({"grey": True} if as_grey else {}),
-            "flags": fit.flags(problem.x_shape, context.prior.card)[0] + treatment.flags(),
+            **treatment.record(fit.flags(problem.x_shape, context.prior.card)[0]),
         }
         spreads, mask = None if spread is None else spread[0].cpu().numpy(), damage.tensors.get("mask")
         return RestoredImage(

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
 from pipeline.data.datasets.measurements import Measurement
 from pipeline.data.images.transforms import resized, with_channels
@@ -23,6 +24,7 @@ from pipeline.inverse.diagnostics import Fit
 from pipeline.inverse.noise import Noise
 from pipeline.inverse.operators import Operator
 from pipeline.inverse.problem import Problem
+from pipeline.inverse.repair import Treatment
 from pipeline.inverse.solve import Solution, solve
 from pipeline.inverse.solvers import Solver
 
@@ -43,6 +45,8 @@ class RestoreRowsTask(OverlappingTask):
     kept: tuple[str, ...] = ()
     """The tensors that the output has besides x, such as `spread` and `draws`."""
     intervals: Scoring | Bounding | None = None
+    treatment: Treatment | None = None
+    """That of the one row, if its damage was found unaided."""
 
     def __call__(self, rows: Sequence[Measurement], context: WorkerContext) -> list[Record]:
         failures, valid_rows, units = [], [], context.prior.card.units
@@ -78,6 +82,9 @@ class RestoreRowsTask(OverlappingTask):
             scored = None if truth is None else scored_truth(truth, units)
             known = {} if before is None or scored is None else {"measurement_psnr": psnr(before, scored)}
             solver = {"solver": solution.details_of(row.id), "flags": flags[row.id]}
+            if self.treatment and math.isfinite(residual):
+                x = self.treatment.finished(problem, torch.from_numpy(x), self.seed, row.id).numpy()
+                solver |= self.treatment.record(flags[row.id])
             try:
                 if not math.isfinite(residual) or (spread is not None and not np.isfinite(spread).all()):
                     raise BadRow(NOT_FINITE)

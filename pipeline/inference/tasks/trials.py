@@ -23,8 +23,10 @@ from pipeline.inference.engine.batching import ReaderContext
 from pipeline.inference.engine.worker import Record, WorkerContext
 from pipeline.inference.tasks.folder_reader import FolderReader
 from pipeline.inference.tasks.problems import build_problem
+from pipeline.inference.tasks.repair_rows import RepairRowsTask
 from pipeline.inference.tasks.restore_image import ImageRestorer
 from pipeline.inference.tasks.restore_rows import RestoreRowsTask, as_image
+from pipeline.inverse.repair import NO_NOISE
 
 PICTURES = "pictures"
 _LONG_SECONDS = 20
@@ -66,7 +68,7 @@ class _Outcome(NamedTuple):
 @dataclass(frozen=True)
 class TrialTask:
     output: Location
-    methods: Mapping[int, ImageRestorer | RestoreRowsTask]
+    methods: Mapping[int, ImageRestorer | RestoreRowsTask | RepairRowsTask]
     """By trial."""
     originals: FolderReader | None = None
     _warm: set[int] = field(default_factory=set)
@@ -106,7 +108,7 @@ class TrialTask:
 
     def _outcome(self, row: TrialRow, context: WorkerContext) -> _Outcome:
         method = self.methods[row.trial]
-        if isinstance(method, RestoreRowsTask) and isinstance(row.source, Measurement):
+        if not isinstance(method, ImageRestorer) and isinstance(row.source, Measurement):
             return _of_measurement(row.trial, row.source, method, context)
         assert isinstance(method, ImageRestorer)
         assert isinstance(row.source, ImageFile)
@@ -128,12 +130,14 @@ class TrialTask:
         return {"trial": row.trial, "place": row.place, "error": cause}
 
 
-def _of_measurement(trial: int, row: Measurement, task: RestoreRowsTask, context: WorkerContext) -> _Outcome:
-    (record,) = task([row], context)
+def _of_measurement(
+    trial: int, row: Measurement, method: RestoreRowsTask | RepairRowsTask, context: WorkerContext
+) -> _Outcome:
+    (record,), task = method([row], context), method.task if isinstance(method, RepairRowsTask) else method
     if record["status"] == "failed":
         raise BadRow(record["error"].removeprefix(f'{row.file}, id "{row.id}": '))
     units = context.prior.card.units
-    problem = build_problem(row, task.operator, task.noise, units=units)
+    problem = build_problem(row, task.operator, task.noise or NO_NOISE, units=units)
     x, truth = units.to_unit(np.reshape(record["x"], record["x_shape"])), row.true_image(problem.x_shape, units)
     arrays = {BEFORE: as_image(problem), trial: x, TRUTH: None if truth is None else units.to_unit(truth)}
     pages: Any = {column: Page(as_picture(each).clip(0, 1)) for column, each in arrays.items() if each is not None}

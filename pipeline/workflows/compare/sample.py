@@ -14,12 +14,13 @@ from pipeline.data.storage.listing import list_input
 from pipeline.data.storage.location import Location
 from pipeline.inference.tasks.folder_reader import FolderReader
 from pipeline.inference.tasks.problems import tensor_columns
+from pipeline.inference.tasks.repair_rows import RepairRowsTask
 from pipeline.inference.tasks.restore_image import ImageRestorer
 from pipeline.inference.tasks.restore_rows import RestoreRowsTask
 from pipeline.workflows.common.output_dir import Output
 from pipeline.workflows.compare.config import CompareConfig, Trial
 from pipeline.workflows.restore.folder import open_archive
-from pipeline.workflows.restore.parquet import check_settings, holds_measurements, rows_task
+from pipeline.workflows.restore.parquet import check_settings, holds_measurements, rows_task, with_repair
 from pipeline.workflows.restore.restorers import restorer_of
 
 
@@ -27,7 +28,7 @@ class Sample(NamedTuple):
     rows: Sequence[ImageFile | Measurement]
     total: int
     """The rows of the whole input."""
-    methods: Sequence[ImageRestorer] | Sequence[RestoreRowsTask]
+    methods: Sequence[ImageRestorer] | Sequence[RestoreRowsTask | RepairRowsTask]
     """One for each trial."""
     originals: FolderReader | None
     seen_by_workers: Mapping[str, Location]
@@ -45,7 +46,8 @@ def draw_sample(config: CompareConfig, trials: Sequence[Trial], output: Output) 
         found = find_measurements(listing, tensor_columns(), None)
         for trial in trials:
             check_settings(trial.config, found)
-        tasks = [rows_task(trial.config.model_copy(update={"format": "tensor"}), "") for trial in trials]
+        configs = [trial.config.model_copy(update={"format": "tensor"}) for trial in trials]
+        tasks = [with_repair(rows_task(each, ""), each) for each in configs]
         return Sample(
             _measurements(found, places(found.total, config.limit, config.seed)), found.total, tasks, None, {}
         )

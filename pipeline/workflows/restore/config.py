@@ -11,7 +11,7 @@ from pipeline.inverse.calibration import MOST_LEVEL, check_request
 from pipeline.inverse.estimators import AnyEstimator
 from pipeline.inverse.noise import AnyNoise
 from pipeline.inverse.operators import AnyOperator, Blur, Chain, Downsample, Operator
-from pipeline.inverse.repair import Kinds
+from pipeline.inverse.repair import Kinds, Repair
 from pipeline.inverse.solvers import AnySolver, Auto
 from pipeline.inverse.tiling import LEAST_SIDE
 from pipeline.networks.loading import PHOTO
@@ -52,7 +52,7 @@ class RestoreConfig(BatchConfig):
     keep_grain: float = Field(0.0, ge=0, le=1, description="The share of the removed grain that is put back.")
     enlarge: int = Field(1, ge=1, le=16, description="Make each side so many times as long.")
     estimators: tuple[AnyEstimator, ...] = Field(
-        (), description="Plugins' estimators, which look for further damage in an archive, in this order."
+        (), description="Plugins' estimators, which look for further damage in each picture, in this order."
     )
     label: str | None = Field(
         None, coerce_numbers_to_str=True, description="The class of all images, for a conditional prior."
@@ -109,6 +109,11 @@ class RestoreConfig(BatchConfig):
     def _enlarges_once(self) -> Self:
         if self.enlarge > 1 and any(isinstance(each, Downsample) for each in _steps(self.operator)):
             raise ValueError("enlarge and operator=downsample ask for the same. Leave out one of the two")
+        return self
+
+    @model_validator(mode="after")
+    def _draws_stay_as_they_are(self) -> Self:
+        Repair(self.repair, keep_grain=self.keep_grain).check_uncertainty(self.interval, self.keep_draws)
         return self
 
     def whole_operator(self) -> Operator | None:

@@ -28,7 +28,9 @@ from pipeline.inference.engine.batching import Batching, Reader
 from pipeline.inference.engine.worker import BatchTask, Record
 from pipeline.inference.tasks.problems import tensor_columns
 from pipeline.inference.tasks.records import ResultRows
+from pipeline.inference.tasks.repair_rows import RepairRowsTask
 from pipeline.inference.tasks.restore_rows import RestoreRowsTask
+from pipeline.inverse.repair import Repair
 from pipeline.networks.prior import PriorConfig
 from pipeline.runtime.console import log
 from pipeline.workflows.common.moved_input import ONE_BY_ONE, Digests, digests_of
@@ -110,7 +112,7 @@ class MeasurementInput:
 
     def work(self, model: str) -> BatchTask:
         bounding = self.calibrator.bounding() if self.calibrator else None
-        return replace(rows_task(self.config, model), kept=self._kept, intervals=bounding)
+        return with_repair(replace(rows_task(self.config, model), kept=self._kept, intervals=bounding), self.config)
 
     def keep(self, rows: Sequence[Record]) -> None:
         self.store.add(rows)
@@ -149,7 +151,7 @@ def rows_task(config: RestoreConfig, model: str) -> RestoreRowsTask:
     rows = ResultRows(model, "tensor" if config.format == "tensor" else "png")
     return RestoreRowsTask(
         config.solver,
-        config.operator,
+        config.whole_operator(),
         config.noise,
         config.seed,
         rows,
@@ -160,18 +162,30 @@ def rows_task(config: RestoreConfig, model: str) -> RestoreRowsTask:
     )
 
 
+def _asks_for_repair(config: RestoreConfig) -> bool:
+    """Measurements state their noise, so it is estimated only for one who names `repair`, even as its default."""
+    return ("repair" in config.model_fields_set or bool(config.keep_grain or config.estimators)) and not config.interval
+
+
+def with_repair(task: RestoreRowsTask, config: RestoreConfig) -> RestoreRowsTask | RepairRowsTask:
+    repair = Repair(config.repair, config.strength, config.keep_grain, config.estimators)
+    return RepairRowsTask(task, repair) if _asks_for_repair(config) else task
+
+
 def check_settings(config: RestoreConfig, measurements: MeasurementSet) -> None:
     """Refuse at once what would fail every row."""
     root, columns = measurements.layout.root, measurements.columns
     for key, column in (("masks", "mask"), ("kernel", "kernel")):
         if getattr(config, key):
             raise Refused(f"{key} is for an archive, but {root} holds measurements. Give them a column {column}.")
-    for key in ("repair", "overrides", "names", "compression", "estimators"):
+    for key in ("overrides", "names", "compression"):
         if getattr(config, key) != RestoreConfig.model_fields[key].default:
             raise Refused(f"{key} is for an archive, but {root} holds measurements. Leave it out.")
+    if config.estimators and config.interval:
+        raise Refused("interval is calibrated for damage that is stated. Leave out estimators.")
     if config.format not in ("png", "tensor"):
         raise Refused(f"format={config.format} is for an archive, but {root} holds measurements. Use png or tensor.")
-    if config.noise is None and "noise" not in columns:
+    if config.noise is None and "noise" not in columns and not _asks_for_repair(config):
         raise Refused(
             f"noise is not set, and {root} has no column noise. Add noise.sigma=…, in y's units, or noise.kind=poisson."
         )
