@@ -1,6 +1,6 @@
 """From the arguments of `reconstruct` to one checked problem for each row, with what was left open estimated."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
