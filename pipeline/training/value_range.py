@@ -62,7 +62,7 @@ class Survey(NamedTuple):
         if self.clipped:
             notes.append(
                 f"The values run from {self.low:.6g} to {self.high:.6g}. "
-                f"Those outside the range {units} are clipped to it ({self.clipped / self.values:.2%})."
+                f"Those outside the range {units} are clipped to it ({100 * self.clipped / self.values:.2g}%)."
             )
         if self.deep and (filled := (self.high - self.low) / units.width) < LEAST_FILLED:
             white = 65535 if self.sixteen_bit else 1
