@@ -76,6 +76,10 @@ class _GreyOfColour(Problem):
     def predict(self, x: Tensor) -> Tensor:
         return super().predict(x.mean(dim=1, keepdim=True))
 
+    def plain_reconstruction(self) -> Tensor:
+        grey = self.operator.plain_reconstruction(self.seen(self.y), (1, *self.x_shape[1:]), self.tensors)
+        return grey.expand(-1, *self.x_shape)
+
     @functools.cached_property
     def transfer(self) -> Tensor | None:
         return self.operator.transfer(self.tensors, self.blank()[:, :1])

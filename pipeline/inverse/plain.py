@@ -31,7 +31,7 @@ def is_picture(problem: Problem) -> bool:
 def plain_reconstruction(problem: Problem) -> Tensor | None:
     """(1, C, H, W) for a single row: the operator's own, or else a least-squares fit, or None if A is not linear."""
     if problem.operator.has_plain_reconstruction():
-        return problem.operator.plain_reconstruction(problem.seen(problem.y), problem.x_shape, problem.tensors)
+        return problem.plain_reconstruction()
     return _least_squares(problem) if problem.linearity == ["linear"] else None
 
 

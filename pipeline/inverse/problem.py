@@ -59,6 +59,10 @@ class Problem:
         """Zeros in the shape of the unknowns."""
         return self.y.new_zeros(len(self.y), *self.x_shape)
 
+    def plain_reconstruction(self) -> Tensor:
+        """See `Operator.plain_reconstruction`."""
+        return self.operator.plain_reconstruction(self.seen(self.y), self.x_shape, self.tensors)
+
     def rows(self, chosen: list[int]) -> Self:
         return replace(self, y=self.y[chosen], tensors={name: value[chosen] for name, value in self.tensors.items()})
 

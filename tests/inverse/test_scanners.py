@@ -8,7 +8,10 @@ import torch
 from skimage.transform import iradon, radon
 
 from pipeline.errors import BadRow
+from pipeline.inverse.noise import Gaussian
 from pipeline.inverse.operators import MulticoilMri, Operator, Radon, projector
+from pipeline.inverse.problem import Problem
+from pipeline.inverse.solvers.conditioning import towards_posterior_mean
 from tests.support import ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore:Radon transform")
@@ -137,3 +140,15 @@ def test_a_shape_that_does_not_fit_is_a_bad_row(operator, x_shape, shapes, fault
 def test_values_that_cannot_be_used_are_a_bad_row(operator, tensors, fault):
     with pytest.raises(BadRow, match=fault):
         operator.check({column: torch.tensor(values) for column, values in tensors.items()})
+
+
+@each_scanner
+def test_the_inner_solve_converges_to_the_closed_form(name):
+    operator, x, tensors = batch(name)
+    own = {column: each[:1] for column, each in tensors.items()}
+    problem, mean = Problem(operator(x[:1], own), operator, Gaussian(sigma=0.1), own, x.shape[1:]), x[1:]
+    matrix = torch.autograd.functional.jacobian(problem.predict, mean).reshape(-1, mean.numel())
+    # A variance of 0.04 on [-1, 1] is 0.01 on [0, 1], as the noise's is.
+    change = torch.linalg.solve(matrix.T @ matrix + torch.eye(mean.numel()), matrix.T @ problem.misfit(mean).flatten())
+    found = (towards_posterior_mean(problem, 2 * mean - 1, 0.04, 50) + 1) / 2
+    torch.testing.assert_close(found - mean, change.reshape(mean.shape), rtol=0, atol=1e-4)

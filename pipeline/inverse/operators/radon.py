@@ -52,12 +52,14 @@ class Radon(Operator):
         return x * (offsets[:, None].square() + offsets.square() <= (detectors // 2) ** 2) if self.circle else x
 
     def transfer(self, tensors: Tensors, like: Tensor) -> Tensor:
-        """By the Fourier slice theorem, V views weigh the frequency f by V / πf, where their slices overlap."""
+        """By the Fourier slice theorem, V views weigh the frequency f by V / πf where their slices overlap.
+
+        Further out, each slice stands alone and has the weight of one ray's length.
+        """
         views, side = self._angles(like, tensors).shape[1], max(like.shape[2:])
         down, across = (torch.arange(n, dtype=like.dtype, device=like.device) / (2 * n) for n in like.shape[2:])
         overlapping = views / (math.pi * down[:, None].hypot(across)).clamp_min(1 / side)
-        interpolation = (down.sinc()[:, None] * across.sinc()) ** 4
-        return (overlapping.clamp_min(side / 2) * interpolation)[None, None]
+        return overlapping.clamp_min(side)[None, None]
 
     def intensity_scale(self, x_shape: Shape) -> float:
         """A ray adds up the independent errors of its pixels. The line integral of white would be far too large."""

@@ -132,3 +132,32 @@ def gaussian_posterior_mean(
         target = target + scale * draw(mean) + At(measurement_noise(variance, draw) / variance)
     u = conjugate_gradients(lambda u: At(A(u) / variance).addcmul_(own, u), target, tolerance)
     return mean + 2 * idct(root * u)
+
+
+@torch.no_grad()
+def towards_posterior_mean(problem: Problem, mean: Tensor, variance_of_x: float, steps: int) -> Tensor:
+    """So many steps of conjugate gradients from `mean` to what `gaussian_posterior_mean` gives for a white covariance.
+
+    The work is bounded without raising the noise, which would cost an ill-conditioned operator its fine detail.
+    """
+    with torch.enable_grad():
+        x = to_unit_range(mean).requires_grad_()
+        predicted = problem.predict(x)
+    variance, precision = problem.variance(predicted), 4 / variance_of_x
+    inverse = _image_preconditioner(problem, mean.new_full((), precision**-0.5), variance).square()
+
+    def back(values: Tensor) -> Tensor:
+        return dct(torch.autograd.grad(predicted, x, problem.seen(values) / variance, retain_graph=True)[0])
+
+    rest = back(problem.y - predicted)
+    change, direction, size = torch.zeros_like(mean), torch.zeros_like(mean), row_sum(torch.ones_like(mean))
+    for step in range(steps):
+        before, size = size, row_sum(rest.square() * inverse).clamp_min(1e-30)
+        direction = inverse * rest + size / before * direction
+        measured = problem.seen(problem.predict(idct(direction)))
+        curvature = per_row(row_sum(measured.square() / variance).flatten()) + precision * row_sum(direction.square())
+        length = row_sum(rest * direction) / curvature.clamp_min(1e-30)
+        change += length * direction
+        if step < steps - 1:
+            rest = rest - length * (back(measured) + precision * direction)
+    return mean + 2 * idct(change)

@@ -57,6 +57,13 @@ ADMM_AVERAGED = 0.4
 ADMM_TOLERANCE = 0.03
 """The tolerance of each inner solve. At these low sigmas it moves a pixel by a fraction of an 8-bit level."""
 
+# Half-quadratic splitting. These were chosen on the tuning slices of `benchmarks.medical`.
+
+SPLITTING_SIGMAS = 0.3, 0.012
+SPLITTING_MEAN, SPLITTING_DRAW = (3, 0.7, 0.5, 6), (2, 0.6, 0.8, 4)
+"""The steps as a multiple of `solver.steps`, the momentum, the fraction of each sigma that is added as noise, and the
+steps of conjugate gradients at each sigma."""
+
 # Sharpening: first the posterior mean, and then detail.
 
 MEAN_SIGMAS, DETAIL_SIGMAS = (0.8, 0.24), (0.3, 0.025)

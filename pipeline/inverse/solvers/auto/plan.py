@@ -21,6 +21,7 @@ from pipeline.inverse.solvers.auto.jacobian import JacobianMean, PosteriorDraw
 from pipeline.inverse.solvers.auto.profiled import DenoiseWithProfile
 from pipeline.inverse.solvers.auto.raar import Raar
 from pipeline.inverse.solvers.auto.sharpening import AddDetail
+from pipeline.inverse.solvers.auto.splitting import PlainStart, Splitting
 from pipeline.inverse.solvers.auto.start import FlatStart, Linearise, WienerStart
 from pipeline.inverse.windows import can_be_cut
 
@@ -105,6 +106,8 @@ class Planner:
         stages: Stages
         if gaussian and noise_alone and gaussian.sigma == 0:
             method, stages = "unchanged", ()
+        elif row.indirect and row.linearity == "linear" and (draws or not self.sharpen):
+            method, stages = "splitting", self._split(draws)
         elif draws:
             method, stages = _METHODS[row.linearity], self._draw(row)
         elif gaussian and noise_alone and self._can_denoise(row):
@@ -123,10 +126,12 @@ class Planner:
         if method in ("unchanged", "denoiser"):
             return Plan(stages, self.settings | used | {"steps": 1})
         used["sharpen"] = self._sharpens(row) and not draws
+        if method == "splitting":
+            return Plan(stages, self.settings | used)
         return Plan(stages, self.settings | used | {"spectrum": "measured" if self.prior.spectrum else "power_law"})
 
     def _sharpens(self, row: RowFacts) -> bool:
-        large = self.prior.parameters >= constants.SHARPENING_PARAMETERS
+        large = self.prior.parameters >= constants.SHARPENING_PARAMETERS and not row.indirect
         return (large if self.sharpen is None else self.sharpen) and row.linearity != "nonlinear"
 
     def _passes(self, noise: Gaussian | None) -> int:
@@ -214,6 +219,12 @@ class Planner:
             settings = constants.ADMM_ADDED_NOISE, constants.ADMM_AVERAGED, constants.ADMM_TOLERANCE
             return "spectral_admm", (*start, PnpAdmm(steps, *constants.ADMM_SIGMAS, *settings))
         return _METHODS[row.linearity], (*start, Anneal(steps, *constants.SIGMAS, row.linearity == "nonlinear"))
+
+    def _split(self, draws: bool) -> Stages:
+        """A prior of whole images may know which way up they are, so only one of patches sees them flipped."""
+        factor, momentum, added, inner = constants.SPLITTING_DRAW if draws else constants.SPLITTING_MEAN
+        settings = momentum, added, inner, self.prior.patches, draws
+        return PlainStart(), Splitting(factor * self.steps, *constants.SPLITTING_SIGMAS, *settings)
 
     def _start(self, row: RowFacts, draws: bool) -> Stages:
         wiener = WienerStart(constants.MAX_START_POWER, row.linearity == "nonlinear", draws)
