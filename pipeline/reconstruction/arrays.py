@@ -1,6 +1,6 @@
 """The caller's arrays and tensors as fp32 tensors, and results back in the caller's sort."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ def measurement(y: Any, name: str = "y") -> Tensor:
     if not (y.is_floating_point() if isinstance(y, Tensor) else y.dtype.kind == "f"):
         remedy = (
             "Give its real and imaginary parts along an axis of their own"
-            if "complex" in str(y.dtype)
+            if _is_complex(y)
             else "Give floats in the prior's units. For pictures on [0, 1], divide 8-bit values by 255"
         )
         raise BadRow(f"{name} holds {y.dtype}. {remedy}.")
@@ -30,7 +30,15 @@ def measurement(y: Any, name: str = "y") -> Tensor:
     return _floats(y)
 
 
-def row_tensors(given: Any) -> dict[str, Tensor]:
+def in_parts(values: Any, axes: int | None = None) -> Any:
+    """Complex values as real and imaginary parts, along the first of their last `axes` axes, or else of all."""
+    if not (isinstance(values, Array) and _is_complex(values)):
+        return values
+    axis, parts = max(0, values.ndim + 1 - (axes or values.ndim + 1)), [values.real, values.imag]
+    return torch.stack(parts, axis) if isinstance(values, Tensor) else np.stack(parts, axis)
+
+
+def row_tensors(given: Any, may_be_complex: Collection[str] = ()) -> dict[str, Tensor]:
     """One row's mask, kernel or other tensors, as fp32 on the CPU."""
     if not isinstance(given, Mapping):
         raise Refused(
@@ -41,7 +49,8 @@ def row_tensors(given: Any) -> dict[str, Tensor]:
     for name, values in given.items():
         try:
             array = values if isinstance(values, Tensor) else np.asarray(values)
-            if "complex" in str(array.dtype) or array.dtype == object:
+            array = in_parts(array) if name in may_be_complex else array
+            if _is_complex(array) or array.dtype == object:
                 raise ValueError(f"it holds {array.dtype}")
             tensors[name] = _floats(array).cpu()
         except ValueError as error:
@@ -64,6 +73,10 @@ def like(y: Array, values: Tensor) -> Any:
     """`values`, which are on the device of `y`, as an array or a tensor of its type, or of that of its parts."""
     y = y.real
     return values.to(y.dtype).contiguous() if isinstance(y, Tensor) else values.numpy().astype(y.dtype, order="C")
+
+
+def _is_complex(values: Array) -> bool:
+    return "complex" in str(values.dtype)
 
 
 def _floats(values: Array) -> Tensor:

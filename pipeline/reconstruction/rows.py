@@ -1,5 +1,6 @@
 """From the arguments of `reconstruct` to one checked problem for each row, with what was left open estimated."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -31,6 +32,7 @@ from pipeline.units import UNIT, ValueRange
 
 _MOST_CHANNELS = 4
 """The estimator of grain knows no picture with more."""
+_NORMAL_MEDIAN = 0.6745
 
 
 class Row(NamedTuple):
@@ -65,9 +67,9 @@ def function_operator(
 
 
 def is_batch(y: Tensor, stated: Damage, x_shape: Shape | None) -> bool:
-    """With `x_shape`, by what the operator makes of one image. Without it, y is a batch if it has four axes."""
+    """With `x_shape`, by what the operator makes of one image. Without it, y is a batch if it has too many axes."""
     if x_shape is None:
-        return y.ndim >= 4
+        return y.ndim > (stated.operator or Operator).y_axes
     operator = _operator(stated)
     check_tensors(operator, stated.tensors)
     images = trial_images(y, unknown_shape(operator, (), x_shape, MAX_WHOLE_PIXELS))
@@ -122,7 +124,10 @@ def _estimated_noise(problem: Problem) -> tuple[Noise, float]:
     """As in an archive. Where that estimator can measure nothing, as in a tiny picture, a coarser one is used."""
     scale = problem.scale.item()
     y = problem.y[0] / scale
-    if y.ndim in (2, 3):
+    if problem.operator.has_plain_reconstruction():
+        if sigma := _from_differences(y, problem.observed[0]):
+            return Gaussian(sigma=sigma * scale), 0.0
+    elif y.ndim in (2, 3):
         picture, observed = _picture(y), _picture(problem.observed[0]).all(dim=0)
         if y.ndim == 3 and len(y) <= _MOST_CHANNELS:
             found = find_noise(picture, Damage(problem.operator, {"mask": observed}, None, y.device))
@@ -134,6 +139,13 @@ def _estimated_noise(problem: Problem) -> tuple[Noise, float]:
         f"the noise cannot be estimated from y of the shape {list(y.shape)}, since that needs a picture with "
         "neighbouring pixels. Give its standard deviation, such as noise=0.02."
     )
+
+
+def _from_differences(y: Tensor, observed: Tensor) -> float | None:
+    """For a sinogram or k-space: from the median second difference, along the smoother of its last two axes."""
+    y = torch.where(observed, y, torch.nan)
+    medians = [y.diff(n=2, dim=axis).abs().nanmedian().item() for axis in range(y.ndim)[-2:]]
+    return min((each / (_NORMAL_MEDIAN * math.sqrt(6)) for each in medians if each > 0), default=None)
 
 
 def _picture(values: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from pipeline import load_prior, reconstruct
 from pipeline.inverse.noise import Gaussian, Grain, Poisson
-from pipeline.inverse.operators import Blur, Operator
+from pipeline.inverse.operators import Blur, MulticoilMri, Operator
 from pipeline.inverse.problem import Problem
 from tests.support import crop, small_prior
 
@@ -88,3 +88,14 @@ def test_a_measurement_that_no_image_explains_is_flagged_at_every_scale(factor):
 def test_an_operator_that_makes_a_picture_has_a_scale_of_exactly_one(settings):
     operator = Operator.parse(settings)
     assert Problem(operator(X[None], {}), operator, Gaussian(sigma=0), {}, X.shape).scale.item() == 1
+
+
+def test_the_scale_of_the_coils_does_not_matter():
+    tensors = MulticoilMri(coils=2).draw((1, 16, 16), {}, np.random.default_rng(0))
+    y = MulticoilMri()(X[None, :1], {name: each[None] for name, each in tensors.items()})[0]
+
+    def restore(k):
+        scaled = tensors | {"sensitivities": k * tensors["sensitivities"]}
+        return reconstruct(k * y, "multicoil_mri", k * 1e-4, small_prior(), tensors=scaled, solver={"steps": 1})
+
+    assert_same_at_every_scale(restore)

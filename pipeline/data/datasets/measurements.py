@@ -118,6 +118,13 @@ def _known(tensors: Collection[str]) -> list[str]:
     return ["id", "operator", "noise", *shaped, *(f"{name}_shape" for name in shaped)]
 
 
+def _match(file: Location, schema: pa.Schema, tensors: Collection[str]) -> dict[str, str]:
+    """The known columns. One with a common name, such as `sampling`, is the user's own unless it has a shape."""
+    found = match_columns(file, schema, _known(tensors))
+    own = {name for name in tensors if f"{name}_shape" not in found} - {"mask", "kernel"}
+    return {name: spelling for name, spelling in found.items() if name not in own}
+
+
 def find_measurements(listing: Listing, tensors: Collection[str], limit: int | None) -> MeasurementSet:
     """Check columns and ids, reading nothing else. `tensors` are the columns that operators declare."""
     tables = find_tables(listing, needed=lambda file: True)
@@ -205,7 +212,7 @@ def _partition_types(
 
 def _check_schema(file: Location, schema: pa.Schema, tensors: Collection[str], partition: Partition) -> dict[str, str]:
     check_version(file, schema)
-    found = match_columns(file, schema, _known(tensors))
+    found = _match(file, schema, tensors)
     for name in ("id", "y", "y_shape"):
         if name not in found and name not in partition:
             raise Refused(
@@ -261,7 +268,7 @@ def read_measurements(layout: Layout, chunk: Chunk, only: Collection[int] | None
     for batch in read_batches(file, chunk.group or 0):
         for name, cell in of_folders.items():
             batch = batch.append_column(name, pa.repeat(cell, len(batch)))
-        found = match_columns(file, batch.schema, _known(layout.tensors))
+        found = _match(file, batch.schema, layout.tensors)
         columns = {name: batch.column(spelling) for name, spelling in found.items()}
         carried = {
             each.name: batch[each.name].cast(each.type) for each in layout.carried if each.name in batch.schema.names

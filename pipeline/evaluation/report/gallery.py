@@ -1,6 +1,7 @@
 """The pictures of a report, read back from the results and the measurements."""
 
 import json
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -15,6 +16,9 @@ from pipeline.evaluation.findings import LABELS, WORST, ResultStats, Row
 from pipeline.evaluation.report.render import Item, Section
 from pipeline.inverse.intervals import covered
 from pipeline.units import UNIT, ValueRange
+
+Plain = Callable[[Measurement, ValueRange], np.ndarray | None]
+"""A row's plain reconstruction on [0, 1], for a prior of this range. None if y is a picture itself."""
 
 
 def _details(store: RowStore, row: Row) -> dict[str, Any]:
@@ -55,7 +59,7 @@ def _measured(y: np.ndarray, units: ValueRange) -> tuple[str, np.ndarray]:
     return f"Measurement, {own.low:.3g} to {own.high:.3g}", np.nan_to_num(own.to_unit(y))
 
 
-def _item(store: RowStore, row: Row, measurement: Measurement | None) -> Item:
+def _item(store: RowStore, row: Row, measurement: Measurement | None, plain: Plain) -> Item:
     units = _units(details := _details(store, row))
     pictures = {"Result": (result := _result(store, row, units))}
     # A row of an earlier run may have left the input, or have changed.
@@ -64,6 +68,9 @@ def _item(store: RowStore, row: Row, measurement: Measurement | None) -> Item:
         hidden = mask is not None and mask.shape == y.shape[-2:] and "mask" in row["group"]
         title, picture = _measured(np.where(mask, y, np.nan) if hidden and mask is not None else y, units)
         pictures = {title: picture, **pictures}
+        with suppress(BadRow):
+            if (without_prior := plain(measurement, units)) is not None:
+                pictures = {title: picture, "Plain reconstruction": without_prior, **pictures}
         with suppress(BadRow):
             if (truth := measurement.true_image(result.shape, units)) is not None:
                 pictures["Truth"] = units.to_unit(truth)
@@ -110,10 +117,12 @@ def flagged_section(findings: ResultStats, items: list[Item], sliders: bool = Fa
     return Section("Flagged", note + some, items, sliders, listed)
 
 
-def restore_sections(store: RowStore, findings: ResultStats, measurements: MeasurementSet) -> list[Section]:
+def restore_sections(
+    store: RowStore, findings: ResultStats, measurements: MeasurementSet, plain: Plain
+) -> list[Section]:
     lists = findings.most_flagged[:WORST], findings.first, findings.worst
     found = look_up(measurements, {row["id"] for rows in lists for row in rows})
-    flagged, first, worst = ([_item(store, row, found.get(row["id"])) for row in rows] for rows in lists)
+    flagged, first, worst = ([_item(store, row, found.get(row["id"]), plain) for row in rows] for rows in lists)
     order = "lowest PSNR" if "psnr" in findings.metrics else "highest residual. A good fit has about 1"
     return [
         flagged_section(findings, flagged),

@@ -23,6 +23,7 @@ from pipeline.inverse.calibration import damage_keys, measured_share
 from pipeline.inverse.diagnostics import Fit
 from pipeline.inverse.noise import Noise
 from pipeline.inverse.operators import Operator
+from pipeline.inverse.plain import is_picture, plain_reconstruction
 from pipeline.inverse.problem import Problem
 from pipeline.inverse.repair import Treatment
 from pipeline.inverse.solve import Solution, solve
@@ -159,9 +160,13 @@ class RestoreRowsTask(OverlappingTask):
 
 
 def as_image(problem: Problem) -> np.ndarray | None:
-    """A single row's y, resized to the shape of x and black where it is missing, or None if y is not an image."""
-    y = problem.seen(problem.y)[0].numpy()
+    """What a single row shows without a prior: y resized and black where it is missing, or a plain reconstruction."""
+    if not is_picture(problem):
+        plain = plain_reconstruction(problem)
+        return None if plain is None else plain[0].numpy()
+    # A kernel that sums to about 1 leaves y a picture on [0, 1], a little darker or brighter.
+    scale = problem.scale.item()
+    y = problem.seen(problem.y)[0].numpy() / (1 if 1 / 2 <= scale <= 2 else scale)
     channels, height, width = problem.x_shape
-    if y.ndim != 3 or len(y) not in (1, 3) or channels not in (1, 3) or y.shape[1] > height or y.shape[2] > width:
-        return None
-    return with_channels(y if y.shape[1:] == (height, width) else resized(y, height, width), channels)
+    y = y if y.shape[1:] == (height, width) else resized(y, height, width)
+    return y if len(y) == channels else with_channels(y, channels)

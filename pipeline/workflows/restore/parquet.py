@@ -5,10 +5,18 @@ from dataclasses import replace
 from functools import partial
 from itertools import filterfalse
 
+import numpy as np
 import pyarrow as pa
 
 from pipeline.data.datasets.image_columns import has_image_column
-from pipeline.data.datasets.measurements import Layout, MeasurementSet, find_measurements, ids_of, partitioned_ids
+from pipeline.data.datasets.measurements import (
+    Layout,
+    Measurement,
+    MeasurementSet,
+    find_measurements,
+    ids_of,
+    partitioned_ids,
+)
 from pipeline.data.datasets.sources import Chunk
 from pipeline.data.datasets.tables import find_tables
 from pipeline.data.images.codec import has_image_extension
@@ -26,13 +34,15 @@ from pipeline.evaluation.report.gallery import restore_sections
 from pipeline.evaluation.report.render import Section
 from pipeline.inference.engine.batching import Batching, Reader
 from pipeline.inference.engine.worker import BatchTask, Record
-from pipeline.inference.tasks.problems import tensor_columns
+from pipeline.inference.tasks.problems import build_problem, tensor_columns
 from pipeline.inference.tasks.records import ResultRows
 from pipeline.inference.tasks.repair_rows import RepairRowsTask
-from pipeline.inference.tasks.restore_rows import RestoreRowsTask
+from pipeline.inference.tasks.restore_rows import RestoreRowsTask, as_image
+from pipeline.inverse.plain import is_picture
 from pipeline.inverse.repair import Repair
 from pipeline.networks.prior import PriorConfig
 from pipeline.runtime.console import log
+from pipeline.units import ValueRange
 from pipeline.workflows.common.moved_input import ONE_BY_ONE, Digests, digests_of
 from pipeline.workflows.common.output_dir import Output
 from pipeline.workflows.common.summary import SummaryNotes
@@ -125,7 +135,11 @@ class MeasurementInput:
             self._stamps.replace_tables(stamp for _, stamp in self._file_stamps())
 
     def sections(self, findings: ResultStats) -> list[Section]:
-        return restore_sections(self.store, findings, self._found)
+        return restore_sections(self.store, findings, self._found, self._plain)
+
+    def _plain(self, row: Measurement, units: ValueRange) -> np.ndarray | None:
+        problem = build_problem(row, self.config.operator, self.config.noise, units=units)
+        return None if is_picture(problem) else as_image(problem)
 
     def remarks(self, seconds: float, rows: int) -> SummaryNotes:
         left = self._found.total - self.count
@@ -191,4 +205,7 @@ def check_settings(config: RestoreConfig, measurements: MeasurementSet) -> None:
         )
     if config.operator is not None and "operator" not in columns:
         for name in set(config.operator.needs()) - columns:
-            raise Refused(f"operator.kind={config.operator.kind} needs the column {name}, which {root} lacks. Add it.")
+            raise Refused(
+                f"operator.kind={config.operator.kind} needs the column {name}, which {root} lacks. "
+                f"Add it, and {name}_shape."
+            )
