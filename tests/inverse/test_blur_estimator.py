@@ -158,6 +158,18 @@ def test_a_scratch_costs_a_deconvolution_little():
     assert scores[1] > scores[0] - 1
 
 
+def test_a_shake_whose_scene_goes_on_past_the_edges_does_not_ring_there():
+    part = np.s_[50:146, 50:146]
+    y, kernel = scanned(SHAKEN[part])[None] / 255, {"kernel": torch.tensor(HOOK).float()[None]}
+    mirrored, open_edged = (
+        solve(load_prior("builtin:photo"), Problem(y, each, NOISE, kernel, (1, 96, 96)), Auto(), seed=0, ids="a")
+        for each in (Blur(), Blur(open_edges=True))
+    )
+    scores = [psnr(255 * each.x[0, 0].numpy(), SHARP[part]) for each in (mirrored, open_edged)]
+    assert scores[1] > scores[0] + 0.5
+    assert open_edged.residual < 1.2 < mirrored.residual
+
+
 def test_a_long_shake_of_a_large_scan_is_traced_on_a_smaller_copy():
     large, hook = ndimage.zoom(data.camera()[40:300, 120:380].astype(float), 3, order=1), np.kron(HOOK, np.ones((5, 5)))
     shaken = signal.fftconvolve(large, hook / hook.sum(), mode="valid")

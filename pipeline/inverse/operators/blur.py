@@ -1,6 +1,7 @@
 """Convolution with a Gaussian or with the row's own point-spread function."""
 
 from functools import reduce
+from operator import not_
 from typing import ClassVar, Literal, Self
 
 import torch
@@ -30,6 +31,11 @@ class Blur(Operator):
         None, ge=1, le=LARGEST_KERNEL, description="The Gaussian kernel's side, odd. By default, 4 sigma each way."
     )
     boundary: Boundary = Field("reflect", description=BOUNDARY)
+    open_edges: bool = Field(
+        False,
+        exclude_if=not_,
+        description="The scene goes on past the edges, as a photograph's does, so boundary need not fit y near them.",
+    )
 
     columns: ClassVar[tuple[str, ...]] = ("kernel",)
 
@@ -53,6 +59,14 @@ class Blur(Operator):
         if max(kernel.shape[2:]) > LARGEST_KERNEL:
             raise BadRow(f"kernel_shape is {list(kernel.shape[2:])}. Crop it to at most {LARGEST_KERNEL} a side.")
         return kernel.to(like)
+
+    def observed(self, y: Tensor, tensors: Tensors) -> Tensor | None:
+        """With open edges, the pixels that the image alone explains. A deconvolution uses the others too."""
+        if not self.open_edges:
+            return None
+        (height, width), (rows, columns) = y.shape[2:], self._kernel(tensors, y).shape[2:]
+        down, across = min(rows // 2, (height - 1) // 2), min(columns // 2, (width - 1) // 2)
+        return functional.pad(y.new_ones(1, 1, height - 2 * down, width - 2 * across), (across, across, down, down))
 
     def needs(self) -> tuple[str, ...]:
         return self.columns if self.sigma is None else ()

@@ -24,7 +24,7 @@ from pipeline.inverse.operators.blur import Blur
 
 _LIKELY, _SURE = 0.6, 0.85
 """From the first probability a blur is reported, and from the second it is repaired."""
-_POSSIBLE = 0.2
+_POSSIBLE, _CONCEIVABLE = 0.2, 0.05
 _LEAST_WIDTH = 0.6
 """Sharp photographs differ in softness by nearly this much, so less is no damage."""
 _MOST_WIDTH, _MOST_LENGTH = 2.2, 8.0
@@ -35,8 +35,6 @@ _MOST_KERNEL = 51
 _FITS, _HOPELESS = 1.6, 4.0
 """Past the first misfit a repair backs off. Past the second, a shake is left."""
 _BACK_OFF, _MOST_BACK_OFFS = 0.92, 8
-_AGREED = 0.92
-"""Two searches for a shake must correlate this well."""
 _SHAKE_ERROR = 0.08
 """A shake's error counts as noise of this many times the picture's root mean square gradient."""
 _ROUNDING = 1 / 255 / 12**0.5
@@ -70,6 +68,8 @@ class _Found(NamedTuple):
     kernel: Tensor | None = None
     error: float = 0.0
     """What the kernel leaves unexplained, as the standard deviation of white noise."""
+    open_edges: bool = False
+    """Under a symmetric kernel, a mirror image stands in well for what lies past the edges. Under a shake it rings."""
 
 
 def find_blur(y: Tensor, damage: Damage) -> Estimate | None:
@@ -87,7 +87,8 @@ def find_blur(y: Tensor, damage: Damage) -> Estimate | None:
         found = (_shake if seen.shaken else _soft)(seen, windows, noise)
     if found.kernel is not None:
         tensors = {**damage.tensors, "kernel": found.kernel}
-        damage = replace(damage, operator=Blur(), tensors=tensors, noise=_raised(damage.noise, found.error))
+        operator = Blur(open_edges=found.open_edges)
+        damage = replace(damage, operator=operator, tensors=tensors, noise=_raised(damage.noise, found.error))
     return Estimate(damage.noting("blur", found.finding), round(seen.confidence, 3))
 
 
@@ -125,6 +126,10 @@ def _look(y: Tensor, damage: Damage) -> _Seen | None:
 def _soft(seen: _Seen, windows: Tensor, noise: float) -> _Found:
     factor, disc = seen.view.factor, seen.reading.disc
     width = _fitting_width(seen.reading.width, disc, windows, noise)
+    # A tight, looping shake looks like soft focus, until that does not fit.
+    may_be_shaken = width != seen.reading.width and seen.reading.shaken > _CONCEIVABLE
+    if may_be_shaken and (shake := _shake(seen, windows, noise)).kernel is not None:
+        return shake
     if width is None:
         return _Found(Finding("soft focus", left="its repair would ring"))
     sigma = factor * width
@@ -147,17 +152,17 @@ def _shake(seen: _Seen, windows: Tensor, noise: float) -> _Found:
     factor, side = seen.view.factor, min(round(4 * seen.reading.length) + 9, _MOST_KERNEL)
     if min(windows.shape[1:]) < 4 * side:
         return _Found(Finding("camera shake", left="the picture is too small to trace it"))
-    shake = find_shake(windows, side, noise)
-    kernel = centred(shake.kernel.cpu())
-    words, measures = f"camera shake over about {factor * span(kernel)} pixels", _recorded(kernel, factor)
-    if shake.agreement < _AGREED or length(kernel) < seen.reading.length / 2:
+    traced = find_shake(windows, side, noise)
+    if traced is None or length(traced) < seen.reading.length / 2:
         return _Found(Finding("camera shake", left="its path could not be traced"))
+    kernel = centred(traced.cpu())
+    words, measures = f"camera shake over about {factor * span(kernel)} pixels", _recorded(kernel, factor)
     if (excess := misfit(windows, kernel, noise)) > _HOPELESS:
         return _Found(Finding(words, measures, left="it is not the same all over the picture"))
     risk = "the shake's path fits only roughly" if excess > _FITS else None
     error = _SHAKE_ERROR * _steepness(windows) * max(1, excess / _FITS) ** 2
     whole = resampled(kernel, factor, factor * (len(kernel) + 1) - 1)
-    return _Found(Finding(words, measures, risk=risk), whole, error)
+    return _Found(Finding(words, measures, risk=risk), whole, error, open_edges=True)
 
 
 def _recorded(kernel: Tensor, factor: int) -> dict[str, object]:

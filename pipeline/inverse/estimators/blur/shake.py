@@ -34,7 +34,8 @@ _TEXTURE = 0.1
 """Polishing takes the misfit for blurred texture plus this much white noise, and weights each frequency by that."""
 _STIFFEST = 30
 """The last weight of half-quadratic splitting."""
-_SUBPIXELS = 3
+_AGREED, _SUBPIXELS = 0.92, 3
+"""Two searches agree if their kernels correlate this well, at the best shift in these parts of a pixel."""
 
 
 class _Manner(NamedTuple):
@@ -51,19 +52,17 @@ _SEARCHES = (
     (1e-2, 1.25, _Manner(0.05, 0.06)),
     (6e-3, 0.8, _Manner(0.1, 0.06)),
     (1.5e-2, 1.0, _Manner(0.03, 0.04)),
+    (8e-3, 1.5, _Manner(0.05, 0.04)),
 )
 """Each may end in a local minimum, so they differ: in the first price, in the kernel's side, and in their manner."""
 _ROUGH, _FINE = _Manner(0.01, 0.05, polishes=True), _Manner(0.01, 0.04, 1.6, polishes=True)
 
 
-class Shake(NamedTuple):
-    kernel: Tensor
-    agreement: float
-    """The correlation of the best search's kernel with the most similar of the others'."""
+def find_shake(windows: Tensor, side: int, noise: float) -> Tensor | None:
+    """From grey windows (N, H, W) with this much noise, for a kernel that is expected to fit a square of this side.
 
-
-def find_shake(windows: Tensor, side: int, noise: float) -> Shake:
-    """From grey windows (N, H, W) with this much noise, for a kernel that is expected to fit a square of this side."""
+    None if no two searches agree.
+    """
     scale = _CONTRAST / float(windows.std(dim=(1, 2)).mean().clamp_min(1e-4))
     windows, surcharge = windows * scale, _PRICE_OF_NOISE * (scale * noise) ** 2
     kernels = []
@@ -71,9 +70,13 @@ def find_shake(windows: Tensor, side: int, noise: float) -> Shake:
         kernel = _search(windows, 2 * round(side * factor / 2) + 1, price, _LAST_PRICE + surcharge, manner)
         kernels.append(_alternate(windows, kernel, np.geomspace(*_POLISHING_PRICES, 4) + surcharge, _ROUGH))
     margin = max(map(len, kernels))
-    best, *others = sorted(kernels, key=lambda each: _cost(windows, each, margin, _JUDGING_PRICE + surcharge))
-    kernel = _alternate(windows, F.pad(best, (2,) * 4), np.geomspace(*_POLISHING_PRICES, 8) + surcharge, _FINE)
-    return Shake(kernel, max(_correlation(best, each) for each in others))
+    # The cost favours a kernel that is cut short, so it only chooses among those that most searches agree on.
+    votes = [sum(_correlation(one, other) >= _AGREED for other in kernels) for one in kernels]
+    if max(votes) < 2:
+        return None
+    agreed = (each for each, count in zip(kernels, votes, strict=True) if count == max(votes))
+    best = min(agreed, key=lambda each: _cost(windows, each, margin, _JUDGING_PRICE + surcharge))
+    return _alternate(windows, F.pad(best, (3,) * 4), np.geomspace(*_POLISHING_PRICES, 8) + surcharge, _FINE)
 
 
 def _search(windows: Tensor, side: int, first_price: float, last_price: float, manner: _Manner) -> Tensor:

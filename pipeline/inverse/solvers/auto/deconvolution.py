@@ -15,7 +15,8 @@ from torch import Tensor
 from pipeline.diffusion.denoiser import to_unit_range
 from pipeline.diffusion.noise_profile import ROUNDING_STD
 from pipeline.inverse.interpolation import interpolate_holes
-from pipeline.inverse.operators.blur import before_mask, fast_length
+from pipeline.inverse.operators.blur import Blur, before_mask, fast_length
+from pipeline.inverse.operators.mask import Mask
 from pipeline.inverse.plan import Annealed, StageContext
 from pipeline.inverse.problem import Problem
 from pipeline.inverse.solvers.auto.anneal import spectral_covariance
@@ -46,28 +47,36 @@ class Deconvolve(Annealed):
     def __call__(self, context: StageContext, x: Tensor) -> Tensor:
         problem, wiener = context.problem, _wiener_filter(context)
         step = replace(wiener, noise=self.first_noise * wiener.noise)
-        x = self._conditioned(problem, problem.blank(), step)
+        scene = problem.y.new_zeros(len(problem.y), problem.x_shape[0], *wiener.response.shape[2:])
+        x = self._conditioned(problem, problem.blank(), scene, step)
         sigma, profile = step.error(wiener.noise)
         later = replace(self, steps=max(1, self.steps - 1)).sigmas(context)
         for index in range(self.steps):
             if index:
                 step = replace(wiener, power=spectral_covariance(wiener.power, later[index - 1]))
-                x = self._conditioned(problem, x, step)
+                x = self._conditioned(problem, x, scene, step)
                 sigma, profile = step.error(lost_as_noise=self.lost_as_noise, lost_as_lost=self.lost_as_lost)
             x = flipped_and_shifted(context.denoiser, x, sigma, index, profile)
             context.on_step(index + 1)
         if self.final_sigma:
             step = replace(wiener, power=spectral_covariance(wiener.power, self.final_sigma))
-            x = self._conditioned(problem, x, step)
+            x = self._conditioned(problem, x, scene, step)
         return to_unit_range(x)
 
-    def _conditioned(self, problem: Problem, x: Tensor, wiener: WienerFilter) -> Tensor:
-        misfit = 2 * problem.misfit(to_unit_range(x))
+    def _conditioned(self, problem: Problem, x: Tensor, scene: Tensor, wiener: WienerFilter) -> Tensor:
+        """`scene` is the last estimate over the FFT's whole period. It is updated, for what lies past the edges."""
+        inside, blur = (..., slice(x.shape[2]), slice(x.shape[3])), before_mask(problem.operator)
+        scene[inside] = x
+        if isinstance(blur, Blur) and blur.open_edges:
+            misfit = 2 * problem.y - wiener.measure(scene + 1)[inside]
+        else:
+            misfit = 2 * problem.misfit(to_unit_range(x))
         holes = None
-        if before_mask(problem.operator) is not problem.operator:
-            holes = 1 - problem.observed[:, :1].to(misfit)
-            misfit = interpolate_holes(misfit, 1 - holes)
-        return x + wiener(_extended(misfit, wiener, self.tolerance, holes))[..., : x.shape[2], : x.shape[3]]
+        if blur is not problem.operator:
+            holes = 1 - Mask().observed(misfit, problem.tensors)
+            misfit = interpolate_holes(misfit.where(holes == 0, 0), 1 - holes)
+        scene += wiener(_extended(misfit, wiener, self.tolerance, holes))
+        return scene[inside].clone()
 
 
 def _extended(y: Tensor, wiener: WienerFilter, tolerance: float, holes: Tensor | None = None) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from pipeline.diffusion.noise_profile import ROUNDING_STD
 from pipeline.inverse.noise import Gaussian, Noise
 from pipeline.inverse.operators.blur import before_mask
+from pipeline.inverse.operators.mask import Mask
 from pipeline.inverse.plan import Details, Plan, PriorFacts, Stage
 from pipeline.inverse.problem import Linearity, Problem
 from pipeline.inverse.solvers.auto import constants
@@ -44,7 +45,7 @@ class RowFacts:
     indirect: bool
     """Whether y is no picture, but has a plain reconstruction, as a sinogram does."""
     convolves: bool
-    """Whether y is a convolution of the image, or every n-th pixel of one. It may have holes."""
+    """Whether y is a convolution of the image, or every n-th pixel of one. It may have a few holes."""
     missing: float
     """The fraction of y that is not observed. It is left at 0 where no plan depends on it."""
     clipped: bool
@@ -73,12 +74,18 @@ def row_facts(problem: Problem, draws: bool) -> list[RowFacts]:
     convolves = (
         can_be_cut(problem) and before_mask(operator).frequency_response(problem.tensors, zero, zero) is not None
     )
+    convolving = [convolves] * len(y)
+    if convolves and before_mask(operator) is not operator:
+        holes = 1 - Mask().observed(y, problem.tensors).flatten(1).mean(dim=1)
+        convolving = (holes <= constants.MOST_DEBLURRED_HOLES).expand(len(y)).tolist()
     shapes = tuple(y.shape[1:]), tuple(problem.x_shape)
     declared = operator.copies_pixels(), operator.is_modulus(), operator.has_plain_reconstruction()
     scales = problem.scale.flatten().tolist()
     return [
-        RowFacts(*shapes, _over(problem.noise, scale), linearity, *declared, convolves, fraction, cut, scale)
-        for linearity, fraction, cut, scale in zip(problem.linearity, missing, clipped, scales, strict=True)
+        RowFacts(*shapes, _over(problem.noise, scale), linearity, *declared, own, fraction, cut, scale)
+        for linearity, own, fraction, cut, scale in zip(
+            problem.linearity, convolving, missing, clipped, scales, strict=True
+        )
     ]
 
 
@@ -161,8 +168,7 @@ class Planner:
 
     def _deconvolves(self, row: RowFacts, noise: Gaussian) -> bool:
         known = row.convolves and noise.describes(row.y_shape[0]) and self._can_denoise(row)
-        few = row.missing <= constants.MOST_DEBLURRED_HOLES
-        return bool(known and few and self.prior.noise.blur and not self._sharpens(row))
+        return bool(known and self.prior.noise.blur and not self._sharpens(row))
 
     def _deconvolve(self, row: RowFacts, noise: Gaussian) -> Stage:
         if row.y_shape == row.x_shape:
