@@ -165,7 +165,8 @@ def test_a_shake_whose_scene_goes_on_past_the_edges_does_not_ring_there():
         solve(load_prior("builtin:photo"), Problem(y, each, NOISE, kernel, (1, 96, 96)), Auto(), seed=0, ids="a")
         for each in (Blur(), Blur(open_edges=True))
     )
-    scores = [psnr(255 * each.x[0, 0].numpy(), SHARP[part]) for each in (mirrored, open_edged)]
+    edges = np.pad(np.zeros((80, 80), bool), 8, constant_values=True)
+    scores = [psnr(255 * each.x[0, 0].numpy()[edges], SHARP[part][edges]) for each in (mirrored, open_edged)]
     assert scores[1] > scores[0] + 0.5
     assert open_edged.residual < 1.2 < mirrored.residual
 

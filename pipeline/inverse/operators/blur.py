@@ -108,7 +108,7 @@ class Blur(Operator):
 def before_mask(operator: Operator) -> Operator:
     """The blur, if the operator is a blur and then holes. Otherwise the operator itself."""
     match operator:
-        case Chain(operators=(Blur() as blur, Mask())):
+        case Chain(operators=(Blur() as blur, mask)) if type(mask) is Mask:
             return blur
     return operator
 

@@ -70,23 +70,23 @@ def row_facts(problem: Problem, draws: bool) -> list[RowFacts]:
         low, high = y.reshape(len(y), -1).aminmax(dim=1)
         white = problem.scale.flatten()
         clipped = ((low >= 0) & (high <= white) & ((low == 0) | (high == white))).tolist()
-    zero = y.new_zeros(1)
-    convolves = (
-        can_be_cut(problem) and before_mask(operator).frequency_response(problem.tensors, zero, zero) is not None
-    )
-    convolving = [convolves] * len(y)
-    if convolves and before_mask(operator) is not operator:
-        holes = 1 - Mask().observed(y, problem.tensors).flatten(1).mean(dim=1)
-        convolving = (holes <= constants.MOST_DEBLURRED_HOLES).expand(len(y)).tolist()
     shapes = tuple(y.shape[1:]), tuple(problem.x_shape)
     declared = operator.copies_pixels(), operator.is_modulus(), operator.has_plain_reconstruction()
     scales = problem.scale.flatten().tolist()
+    rows = zip(problem.linearity, _convolving(problem, draws), missing, clipped, scales, strict=True)
     return [
         RowFacts(*shapes, _over(problem.noise, scale), linearity, *declared, own, fraction, cut, scale)
-        for linearity, own, fraction, cut, scale in zip(
-            problem.linearity, convolving, missing, clipped, scales, strict=True
-        )
+        for linearity, own, fraction, cut, scale in rows
     ]
+
+
+def _convolving(problem: Problem, draws: bool) -> list[bool]:
+    whole, zero, count = before_mask(problem.operator), problem.y.new_zeros(1), len(problem.y)
+    convolves = can_be_cut(problem) and whole.frequency_response(problem.tensors, zero, zero) is not None
+    if draws or not convolves or whole is problem.operator:
+        return [convolves] * count
+    holes = 1 - Mask().observed(problem.y, problem.tensors).flatten(1).mean(dim=1)
+    return (holes <= constants.MOST_DEBLURRED_HOLES).expand(count).tolist()
 
 
 def _over(noise: Noise, scale: float) -> Noise:
