@@ -1,9 +1,11 @@
 """Measurement noise, in the units of y. Nothing is clipped."""
 
 from abc import abstractmethod
+from operator import not_
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 import torch
+import torch.nn.functional as F
 from pydantic import BeforeValidator, Field, NonNegativeFloat, SerializeAsAny, model_validator
 from torch import Tensor
 
@@ -15,8 +17,13 @@ if TYPE_CHECKING:
     from numpy.random import Generator
 
 BANDS = 8
+FREQUENCIES = (0.25, 0.5, *range(1, BANDS + 1))
+"""Where measured grain has its power given, in sixteenths of a cycle a pixel."""
 _SIGMA = "The standard deviation, in the units of y. On [0, 1], 25 levels in 255 are 0.098."
 _PEAK = "The expected count at intensity 1. y is counts / peak."
+_NEIGHBOURHOOD, _REGION_KNOTS = 7, 9
+
+_Factors = Annotated[tuple[Annotated[float, Field(ge=0.01, le=100)], ...], Field(max_length=64)]
 
 
 class Noise(Extensible):
@@ -48,6 +55,10 @@ class Noise(Extensible):
         """This noise if it is Gaussian and does not depend on the signal, so that a denoiser can take it."""
         return None
 
+    def within(self, rows: tuple[float, float], columns: tuple[float, float]) -> Self:
+        """The noise of a window, which starts and ends at these fractions of the picture's height and width."""
+        return self
+
 
 class Gaussian(Noise):
     """White noise of one standard deviation everywhere."""
@@ -72,12 +83,17 @@ class Gaussian(Noise):
         """The largest value that `power` can have."""
         return 1.0
 
+    def level(self, y: Tensor) -> Tensor | None:
+        """(B, 1, H, W): the standard deviation at each pixel of these images, over sigma. None if it is even."""
+        return None
+
     def from_white(self, white: Tensor) -> Tensor:
         """This noise, made from standard normal values."""
         return self.sigma * white
 
     def corrupt(self, clean: Tensor, generator: "Generator") -> Tensor:
-        return clean + self.from_white(torch.from_numpy(generator.standard_normal(clean.shape)).to(clean))
+        noise = self.from_white(torch.from_numpy(generator.standard_normal(clean.shape)).to(clean))
+        return clean + (noise if (level := self.level(clean)) is None else noise * level)
 
     def variance(self, y: Tensor) -> Tensor:
         return y.new_full((), self.sigma**2).expand_as(y)
@@ -95,6 +111,18 @@ class Grain(Gaussian):
         max_length=4,
         description=f"For each colour component, the power at 1/16 to {BANDS}/16 cycles a pixel, over sigma².",
     )
+    coarse: tuple[Annotated[tuple[NonNegativeFloat, ...], Field(min_length=2, max_length=2)], ...] = Field(
+        (), exclude_if=not_, description="The same at 1/64 and 1/32 cycles a pixel. By default it is as at 1/16."
+    )
+    by_brightness: _Factors = Field(
+        (), exclude_if=not_, description="Factors on sigma, at even steps of brightness from black to white."
+    )
+    by_region: tuple[_Factors, ...] = Field(
+        (),
+        max_length=64,
+        exclude_if=not_,
+        description="Factors on sigma, on an even grid from corner to corner of the picture, row by row.",
+    )
 
     is_white: ClassVar[bool] = False
 
@@ -102,6 +130,10 @@ class Grain(Gaussian):
     def _has_power(self) -> Self:
         if not any(map(any, self.spectrum)):
             raise ValueError("spectrum is all zero. For no noise, use gaussian with sigma 0")
+        if self.coarse and len(self.coarse) != len(self.spectrum):
+            raise ValueError(f"coarse needs a pair of powers for each of spectrum's {len(self.spectrum)} components")
+        if len({len(row) for row in self.by_region}) > 1 or not all(self.by_region):
+            raise ValueError("by_region needs rows of one length, with at least one factor in each")
         return self
 
     def power(self, like: Tensor) -> Tensor:
@@ -109,9 +141,13 @@ class Grain(Gaussian):
         if not self.describes(channels):
             raise BadRow(f"noise.spectrum is for {len(self.spectrum)} channels, but y_shape is {list(like.shape[1:])}.")
         down, across = (torch.arange(side).to(like) * (8 / side) for side in (height, width))
-        band = down[:, None].hypot(across).sub_(1).clamp_(0, BANDS - 1)
+        radius, table = down[:, None].hypot(across), like.new_tensor(self.spectrum)
+        band = (radius - 1).clamp_(0, BANDS - 1)
+        if self.coarse:
+            band += radius.clamp_(FREQUENCIES[0], 1).log2_().add_(2)
+            table = torch.cat([like.new_tensor(self.coarse), table], dim=1)
         power = like.new_zeros(channels, height, width)
-        for index, values in enumerate(like.new_tensor(self.spectrum).T):
+        for index, values in enumerate(table.T):
             power.addcmul_(values[:, None, None], (band - index).abs_().neg_().add_(1).clamp_min_(0))
         return power
 
@@ -119,7 +155,25 @@ class Grain(Gaussian):
         return channels == len(self.spectrum)
 
     def peak_power(self) -> float:
-        return max(map(max, self.spectrum))
+        return max(map(max, self.spectrum + self.coarse))
+
+    def level(self, y: Tensor) -> Tensor | None:
+        if not (self.by_brightness or self.by_region):
+            return None
+        regions = y.new_tensor(self.by_region or ((1,),))[None, None]
+        level = F.interpolate(regions, y.shape[2:], mode="bilinear", align_corners=True)
+        curve, reach = y.new_tensor(self.by_brightness or (1,)), _NEIGHBOURHOOD // 2
+        brightness = F.avg_pool2d(F.pad(y.mean(dim=1, keepdim=True), (reach,) * 4, "replicate"), _NEIGHBOURHOOD, 1)
+        place = brightness.nan_to_num_().clamp_(0, 1).mul_(len(curve) - 1)
+        return level * curve[place.long()].lerp(curve[place.ceil().long()], place.frac())
+
+    def within(self, rows: tuple[float, float], columns: tuple[float, float]) -> Self:
+        if not self.by_region:
+            return self
+        down, across = (2 * torch.linspace(*each, _REGION_KNOTS) - 1 for each in (rows, columns))
+        places = torch.stack(torch.meshgrid(across, down, indexing="xy"), dim=2)
+        part = F.grid_sample(torch.tensor(self.by_region)[None, None], places[None], "bilinear", "border", True)
+        return self.model_copy(update={"by_region": tuple(map(tuple, part[0, 0].tolist()))})
 
     def from_white(self, white: Tensor) -> Tensor:
         return idct(self.sigma * white * self.power(white).sqrt())

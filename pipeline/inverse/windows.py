@@ -63,7 +63,12 @@ class Window:
             for name, values in problem.tensors.items()
         }
         shape = problem.x_shape[0], *(each.seen.stop - each.seen.start for each in self._spans)
-        return replace(problem, y=y, tensors=tensors, x_shape=shape)
+        rows, columns = (
+            (each.seen.start / side, each.seen.stop / side)
+            for each, side in zip(self._spans, problem.x_shape[1:], strict=True)
+        )
+        noise = problem.noise if self.whole else problem.noise.within(rows, columns)
+        return replace(problem, y=y, noise=noise, tensors=tensors, x_shape=shape)
 
     def kept_of_y(self, part: Problem) -> tuple[Any, ...]:
         """The index of this window's share of its own y. Every measured value is in one window's share."""

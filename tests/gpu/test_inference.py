@@ -1,5 +1,6 @@
 """Every operator, solver, sampler and network gives the CPU's result on a GPU."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -11,7 +12,7 @@ from pipeline.diffusion.samplers import AnySampler
 from pipeline.inference.engine.worker import WorkerContext
 from pipeline.inference.tasks.restore_image import ImageRestorer
 from pipeline.inverse import windows
-from pipeline.inverse.estimators import noise as estimation
+from pipeline.inverse.estimators import noise_floor as estimation
 from pipeline.inverse.noise import Gaussian, Grain, Poisson, PoissonGaussian
 from pipeline.inverse.operators import Blur, Downsample, Identity, Mask, Operator
 from pipeline.inverse.solve import solve
@@ -206,3 +207,18 @@ def test_a_tuned_network_and_its_gradient(cuda, make_prior, precision, tolerance
     ):
         assert got.dtype == torch.float32
         assert (got - expected).norm() < tolerance * expected.norm()
+
+
+def test_grain_is_read_and_removed_by_its_level_on_the_device(cuda):
+    clean = torch.tensor(photograph(96, 144)).permute(2, 0, 1)[None] / 255
+    pixels = (255 * GRAIN.corrupt(clean, np.random.default_rng(0))[0]).round().clamp(0, 255).byte().numpy()
+    observed = np.arange(96 * 144).reshape(96, 144) % 101 > 0
+    restorer = ImageRestorer(Auto(passes=1), None, None, {}, 1, 1, None, 0)
+
+    def restored(device):
+        prior = optimise_for_inference(photo(), device, torch.float32)
+        return restorer("a", pixels, observed, WorkerContext(prior, device, lambda share: None))
+
+    on_gpu = restored(cuda)
+    assert "by_brightness" in on_gpu.details["noise"]
+    assert abs(on_gpu.pixels.astype(int) - restored(CPU).pixels).max() <= 1

@@ -1,4 +1,4 @@
-"""What Pillow leaves to us in a JPEG: whether it is complete, and XMP that is too long for one segment."""
+"""What Pillow leaves to us in a JPEG: whether it is complete, its tables, and XMP that is too long for one segment."""
 
 import hashlib
 import io
@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 import numpy as np
-from PIL import Image
+from PIL import Image, JpegImagePlugin
 
 from pipeline.data.images.metadata import EXIF_PREFIX, Metadata
 from pipeline.data.images.xmp import Packet
@@ -82,6 +82,15 @@ def _to_last_scan(content: bytes) -> bytes:
             if not following or content[following.end() - 1] not in _BETWEEN_SCANS:
                 break
     raise ValueError("its end is missing")
+
+
+def quantisation_steps(image: Image.Image) -> np.ndarray | None:
+    """(2, 8, 8): the tables of a JPEG's first and last components, as stored. None for another format, or for inks."""
+    if not isinstance(image, JpegImagePlugin.JpegImageFile) or image.mode == "CMYK":
+        return None
+    tables = [image.quantization.get(image.layer[index][3]) for index in (0, -1)]
+    # A progressive file may define a table only after its first scan, where Pillow does not look.
+    return None if None in tables else np.array(tables, np.int32).reshape(2, 8, 8)
 
 
 def xmp_packets(segments: Iterable[bytes]) -> tuple[bytes, ...]:

@@ -32,6 +32,8 @@ class Page:
     metadata: Metadata = field(default_factory=Metadata)
     infrared: np.ndarray | None = None
     """(1, H, W), like `pixels`: a film scanner's infrared page, in which dust and scratches are dark."""
+    jpeg_steps: np.ndarray | None = None
+    """(2, 8, 8): the quantisation tables of the JPEG that it was read from, for brightness and for colour."""
 
     @classmethod
     def upright(

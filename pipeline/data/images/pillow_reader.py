@@ -95,7 +95,8 @@ def _page(image: ImageFile.ImageFile, content: bytes, whole: bool, describe: Cal
     alpha = _alpha(image, content, samples, white)
     kinds = () if alpha is None else (jp2_extra_kind(content) if image.format == "JPEG2000" else ALPHA,)
     bits = 32 if samples.dtype.kind == "f" else 16 if white > 255 else 8
-    return Page.upright(pixels, orientation, bits, alpha, kinds, metadata)
+    page = Page.upright(pixels, orientation, bits, alpha, kinds, metadata)
+    return replace(page, jpeg_steps=jpeg.quantisation_steps(image))
 
 
 def _orientation(image: Image.Image, content: bytes, deep: bool) -> Any:

@@ -190,5 +190,7 @@ class ImageRestorer:
         damage = Damage(self.operator, tensors | mask, self.noise, device)
         if page is None:
             return damage
+        if page.jpeg_steps is not None:
+            damage = replace(damage, jpeg_steps=torch.from_numpy(page.jpeg_steps))
         infrared = page.infrared_plane()
         return replace(damage, infrared=None if infrared is None else torch.from_numpy(infrared))

@@ -47,6 +47,8 @@ class Damage:
     """(H, W) in its own depth and on the CPU: a film scanner's infrared channel, in which dust is dark."""
     findings: Mapping[str, Finding] = field(default_factory=dict)
     """By kind of damage."""
+    jpeg_steps: Tensor | None = None
+    """(2, 8, 8), on the CPU: the quantisation tables of the picture's JPEG, for brightness and for colour."""
 
     def noting(self, kind: str, finding: Finding) -> Self:
         return replace(self, findings={**self.findings, kind: finding})

@@ -1,124 +1,181 @@
-"""The noise in a picture, measured where the picture is flattest.
+"""The estimator of noise: which part of a scan to measure, which of two measurements to believe, and how far.
 
-It is cut into 8 × 8 blocks, and each block's DCT into two interleaved halves. One half and the block's neighbours say
-how flat it is, and the other half is measured. So blocks are not chosen for having had little noise by chance.
+A network reads grain (`noise_reading.py`). The floor of the flattest blocks (`noise_floor.py`) is more exact for white
+noise, and serves where the network cannot.
 """
 
-import math
-from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from pipeline.inverse.estimators.base import Damage, Estimate
+from pipeline.inverse.estimators.base import Damage, Estimate, Finding
 from pipeline.inverse.estimators.mount import Print, find_print
-from pipeline.inverse.noise import BANDS, Gaussian, Grain
-from pipeline.inverse.spectrum import dct
+from pipeline.inverse.estimators.noise_floor import Cut, noise_floor
+from pipeline.inverse.estimators.noise_reading import VERY_COARSE, VISIBLE, GrainReading, coarseness, read_grain
+from pipeline.inverse.noise import Gaussian, Grain
 from pipeline.inverse.windows import to_floats
 
-_SIDE = 8
-_MOST_SIDE = 2048
-"""Where few blocks are whole, a central part of at most this side is measured."""
-_FLATTEST, _FEWEST, _MOST = 0.03, 24, 40_000
-"""The fraction of the blocks that is measured, the fewest to measure, and the most to choose from."""
-_OFFSETS = ((3, 5), (7, 1), (5, 3), (1, 7))
-"""Where the grids of blocks start. None is JPEG's own grid, since the edges of its blocks are noise too."""
-_MOST_REPEATED = 0.7
-_LITTLE_CLIPPED, _MOST_CLIPPED = 0.35, 0.75
-"""Fractions of a block's channel. Noise on pure black has half clipped. Past the second, the channel is left out."""
-_SCATTERED = 0.08
-"""Pixels that noise has clipped adjoin by chance alone, or this much more often. Those of white paper form runs."""
-_WHITE = 1.6
-"""Noise counts as white if its middle frequencies have at most this many times the power of its highest.
-Fine grain falls off in the last band alone, so that one is tested by itself too."""
-_EVEN, _UNEVEN = 0.4, 0.58
-"""The spread of flat blocks' power, over its mean. Noise alone has 0.3, and most textures above 0.5."""
-_COLOURED = 0.3
-"""Above this ratio of power in colour to power in brightness, the signal counts as grain and not as texture."""
-_SYMMETRIC, _LOPSIDED = 0.35, 0.55
-"""The skewness of flat blocks' pixels. Noise has next to none, and small print about 1."""
-_MOST_GREY_GRAIN = 0.15
-"""Grey grain above this standard deviation is taken for bold print, whose white paper looks like clipped noise."""
-_BUSY = 1.2
-"""The factor on the grain's level, since flat blocks understate the compression noise in detailed areas."""
-_SURE, _SURE_IF_ENCLOSED = 0.5, 0.25
+_SURE_IF_OPEN, _SURE_IF_ENCLOSED = 0.9, 0.25
 """The confidence that it takes to set a mount aside."""
-_VISIBLE, _MOST_OVER_CONTRAST = 3 / 255, 1.8
-"""Beside what may be a sky, the noise must exceed the first, and be less than the second times the print's contrast."""
-_DARK, _BRIGHT = 0.2, 0.8
+_MOST_OVER_CONTRAST = 1.8
+"""Beside what may be a sky, the noise must be visible, and less than this many times the print's contrast."""
 _HARMLESS = 2 / 255
-"""Low confidence never reduces the estimate below this standard deviation."""
-_NEGLIGIBLE = 0.5 / 255
-"""Less noise than this counts as none, so that a clean picture is copied unchanged."""
+"""Low confidence never reduces the floor below this standard deviation."""
+_NEGLIGIBLE, _NOTABLE, _STRONG = 0.5 / 255, 1.5 / 255, 15 / 255
+"""Less noise than the first counts as none, so that a clean picture is copied unchanged. Less than the second is not
+reported, and more than the third has drowned fine detail."""
+_FAINT, _PLAIN, _FAINT_SHARE = 1.5 / 255, 3 / 255, 0.5
+"""Every good photograph has faint grain. Only this share of it is removed, which rises to all of plain grain."""
+_DOUBTFUL, _CERTAIN = 0.3, 0.65
+"""A reading's least level over its likeliest, at a confidence of 0 and of 1."""
+_VETO = 2
+"""Where the floor looks like texture, the network's doubt counts this many times more."""
+_UNSURE, _SURE = 0.25, 0.5
+"""Below the first confidence the grain is left, and up to the second its removal is flagged."""
+_HIDDEN = 4
+"""Where even the flattest blocks have this many times the grain's level, as in small print, the grain is a guess."""
+_FINE, _COARSE = 2, 8
+"""The `coarseness` of fine grain and of coarse."""
+_FINE_MARGIN, _COARSE_MARGIN = 1.05, 1.35
+"""Factors on the grain's level. Too little for coarse grain leaves blotches, which costs more than too much does."""
+_FAR, _NEAR = 2, 1.25
+"""The network agrees with the floor if it reads less by at most the first factor, or more by at most the second."""
+_WHITE = 2.5
+"""White noise may be read with this many times the power in middle frequencies as in high ones."""
+_UNLEARNED = 40 / 255
+"""The network has seen little noise that is stronger."""
+_BLOCKY = 8
+"""A JPEG's blocks show if the mean step of its lowest frequencies is this large, as at quality 80."""
+_FEWEST = 24
 _MEDIAN_OF_NORMAL = 0.6745
 """The median of a standard normal's absolute value."""
 
-_K = torch.arange(_SIDE)
-_BAND = (_K[:, None].float().hypot(_K.float()).round().long().clamp_max(BANDS) - 1).flatten()
-_HALF = ((_K[:, None] + _K // 2) % 2).flatten() == 1
 
-
-class _Blocks(NamedTuple):
-    power: Tensor
-    """(N, C, 64), or NaN where too much is clipped."""
-    around: Tensor
-    """The neighbours' mean power."""
-    brightness: Tensor
-    skewness: Tensor
-    """Each block's mean skewness over its unclipped channels, or NaN if all are clipped."""
-    whole: Tensor
-    """Whether all of it is observed."""
-    flat_colour: Tensor
-    """Whether most of its pixels repeat the one beside them, as those with noise do not."""
-    lacks_channel: Tensor
-    """Whether a channel is left out, since nearly all of it is clipped."""
-    clipped: Tensor
-    """The fraction of the other channels that is clipped."""
-
-    def where(self, chosen: Tensor) -> "_Blocks":
-        return _Blocks(*(each[chosen] for each in self))
+class Measured(NamedTuple):
+    noise: Gaussian
+    """What to remove."""
+    confidence: float
+    seen: float
+    """The likeliest standard deviation, whatever the confidence."""
 
 
 def find_noise(y: Tensor, damage: Damage) -> Estimate | None:
     """The estimator of noise. Masked pixels do not count."""
     if damage.noise is not None:
         return None
-    noise, confidence = estimate_noise(y, damage.tensors.get("mask"), damage.device, damage.white)
-    noise = noise if noise.sigma >= _NEGLIGIBLE else Gaussian(sigma=0)
-    return Estimate(replace(damage, noise=noise), round(confidence, 3))
+    found = estimate_noise(y, damage.tensors.get("mask"), damage.device, damage.white, damage.jpeg_steps)
+    damage = replace(damage, noise=found.noise if found.noise.sigma >= _NEGLIGIBLE else Gaussian(sigma=0))
+    if found.seen >= (VISIBLE if found.confidence < _UNSURE else _NOTABLE):
+        damage = damage.noting("noise", _finding(found, _is_blocky(damage.jpeg_steps)))
+    return Estimate(damage, round(found.confidence, 3))
 
 
 def estimate_noise(
-    y: Tensor, observed: Tensor | None = None, device: torch.device | None = None, white: int | None = None
-) -> tuple[Gaussian | Grain, float]:
-    """The noise of one picture (C, H, W), and the confidence in it. `observed` (H, W) is true where a pixel counts.
+    y: Tensor,
+    observed: Tensor | None = None,
+    device: torch.device | None = None,
+    white: int | None = None,
+    jpeg_steps: Tensor | None = None,
+) -> Measured:
+    """The noise of one picture (C, H, W). `observed` (H, W) is true where a pixel counts.
 
     The confidence is 0 where nothing could be measured. The level is already scaled by the confidence.
     """
+    height, width = y.shape[1:]
 
-    def measure(within: Print | None) -> tuple[Gaussian | Grain, float]:
-        place = (within.rows, within.columns) if within else (slice(0, None), slice(0, None))
-
+    def measure(within: Print | None) -> Measured:
         def cut(rows: slice, columns: slice) -> tuple[Tensor, Tensor]:
-            part = to_floats(y[:, *place][:, rows, columns].to(device), white)
+            part = to_floats(y[:, rows, columns].to(device), white)
             counts = torch.ones_like(part[0], dtype=torch.bool)
             if observed is not None:
-                counts &= observed[place][rows, columns].to(device).bool()
+                counts &= observed[rows, columns].to(device).bool()
             if within and within.angle:
-                down, across = (torch.arange(side, device=device) for side in y.shape[1:])
-                counts &= within.covers(down[place[0]][rows], across[place[1]][columns])
+                down, across = (torch.arange(side, device=device) for side in (height, width))
+                counts &= within.covers(down[rows], across[columns])
             return part, counts
 
-        return _estimate(cut, *y[0][place].shape)
+        rows, columns = (within.rows, within.columns) if within else (slice(None), slice(None))
+        return _measure(cut, (range(height)[rows], range(width)[columns]), (height, width), jpeg_steps)
 
-    if found := find_print(y, device, white):
-        noise, confidence = measure(found)
-        if _is_grainy(found, noise.sigma, confidence):
-            return noise, confidence
+    if mounted := find_print(y, device, white):
+        found = measure(mounted)
+        if _is_grainy(mounted, found.noise.sigma, found.confidence):
+            return found
     return measure(None)
+
+
+def _measure(cut: Cut, box: tuple[range, range], size: tuple[int, int], jpeg_steps: Tensor | None) -> Measured:
+    def in_box(*parts: slice) -> tuple[Tensor, Tensor]:
+        rows, columns = (span[part] for span, part in zip(box, parts, strict=True))
+        return cut(slice(rows.start, rows.stop), slice(columns.start, columns.stop))
+
+    reading = read_grain(cut, box, size, jpeg_steps)
+    floor, confidence = noise_floor(in_box, *map(len, box))
+    if reading is None or (floor.is_white and confidence and _agrees(reading.grain, floor.sigma)):
+        sigma = max(confidence * floor.sigma, min(floor.sigma, _HARMLESS))
+        return Measured(_at_level(floor, sigma), confidence, floor.sigma)
+    if floor.sigma > _HIDDEN * reading.grain.sigma > VISIBLE and not _is_blocky(jpeg_steps):
+        return _to_remove(reading, 0.0, jpeg_steps)
+    # Bare grain and bare texture look alike to the network, which then hedges. That would turn the one into worms and
+    # smear the other, so the floor's own tests of texture decide.
+    doubt = 1 - _confidence(reading)
+    if doubt and confidence == 1 and reading.grain.sigma < floor.sigma < _FAR * reading.most:
+        settled = reading._replace(grain=reading.grain.model_copy(update={"sigma": floor.sigma}), least=floor.sigma)
+        return _to_remove(settled, _SURE, jpeg_steps)
+    # The floor's blocks are too small to judge the coarsest grain by.
+    veto = _VETO * (1 - confidence) * (coarseness(reading.grain) < VERY_COARSE)
+    return _to_remove(reading, max(0.0, 1 - doubt * (1 + veto)), jpeg_steps)
+
+
+def _confidence(reading: GrainReading) -> float:
+    return _ramp(reading.least / reading.grain.sigma, _DOUBTFUL, _CERTAIN)
+
+
+def _to_remove(reading: GrainReading, confidence: float, jpeg_steps: Tensor | None) -> Measured:
+    grain, least, _ = reading
+    sigma = least + confidence * (grain.sigma - least)
+    if confidence < _UNSURE:
+        sigma = min(sigma, _FAINT)
+    if not _is_blocky(jpeg_steps):
+        sigma *= _FAINT_SHARE + (1 - _FAINT_SHARE) * _ramp(sigma, _FAINT, _PLAIN)
+    margin = _FINE_MARGIN + (_COARSE_MARGIN - _FINE_MARGIN) * _ramp(coarseness(grain), _FINE, _COARSE)
+    return Measured(_at_level(grain, margin * sigma), confidence, grain.sigma)
+
+
+def _may_be_white(grain: Grain) -> bool:
+    return grain.sigma > _UNLEARNED or all(sum(each[1:3]) <= _WHITE * sum(each[5:7]) for each in grain.spectrum)
+
+
+def _agrees(grain: Grain, floor: float) -> bool:
+    return floor > _UNLEARNED or (_may_be_white(grain) and floor / _FAR <= grain.sigma <= _NEAR * floor)
+
+
+def _is_blocky(jpeg_steps: Tensor | None) -> bool:
+    return jpeg_steps is not None and jpeg_steps[0, :4, :4].float().mean().item() >= _BLOCKY
+
+
+def _ramp(value: float, low: float, high: float) -> float:
+    return min(1.0, max(0.0, (value - low) / (high - low)))
+
+
+def _at_level(noise: Gaussian, sigma: float) -> Gaussian:
+    return noise.model_copy(update={"sigma": float(f"{sigma:.4g}")})
+
+
+def _finding(found: Measured, blocky: bool) -> Finding:
+    noise, levels = found.noise, 255 * found.seen
+    coarse = isinstance(noise, Grain) and coarseness(noise) >= _COARSE
+    kind = "noise" if noise.is_white else "coarse grain" if coarse else "grain"
+    words = f"{'JPEG blocks and ' * blocky}{kind} of about {levels:.0f} levels in 255"
+    measures = {"levels": round(levels, 1)}
+    if found.confidence < _UNSURE:
+        return Finding(words, measures, left="it may be the picture's own texture")
+    if found.confidence <= _SURE and noise.sigma > VISIBLE:
+        return Finding(words, measures, risk="some of the grain may be the picture's own texture")
+    strong = found.seen > (_STRONG / 2 if coarse else _STRONG)
+    return Finding(words, measures, risk="the grain is stronger than fine detail" if strong else None)
 
 
 def median_noise(y: Tensor, observed: Tensor) -> Gaussian | None:
@@ -140,134 +197,4 @@ def _is_grainy(found: Print, sigma: float, confidence: float) -> bool:
     """Whether to believe the noise measured in a print. What is not enclosed may be grass or sand below a sky."""
     if found.enclosed:
         return confidence >= _SURE_IF_ENCLOSED and sigma > _HARMLESS
-    return confidence >= _SURE and _VISIBLE < sigma < _MOST_OVER_CONTRAST * found.contrast
-
-
-def _estimate(
-    cut: Callable[[slice, slice], tuple[Tensor, Tensor]], height: int, width: int
-) -> tuple[Gaussian | Grain, float]:
-    """`cut` gives a part of the picture as floats, and which of its pixels count."""
-    parts = [_blocks(*cut(*region)) for region in _regions(height, width)]
-    if not parts:
-        return Gaussian(sigma=0), 0.0
-    every = _Blocks(*map(torch.cat, zip(*parts, strict=True)))
-    if every.whole.float().mean() < 0.1:
-        sigma = _from_pairs(
-            *cut(*(slice(max(0, side - _MOST_SIDE) // 2, (side + _MOST_SIDE) // 2) for side in (height, width)))
-        )
-        return Gaussian(sigma=sigma), float(sigma > 0)
-    blocks = every.where(every.whole & ~every.flat_colour & every.power.isfinite().flatten(1).all(dim=1))
-    # Drawings and documents are mostly flat colour, and what is left of them is edges.
-    if len(blocks.power) < max(_FEWEST, 0.25 * every.whole.sum().item()):
-        return Gaussian(sigma=0), 0.0
-    noise, confidence = _measure(blocks)
-    # Prints and JPEGs have less grain near black and white, so the mid-tones count if what they hold is grain.
-    middle = blocks.where((blocks.brightness > _DARK) & (blocks.brightness < _BRIGHT))
-    if isinstance(noise, Grain) and len(middle.power) >= max(_FEWEST, 0.2 * len(blocks.power)):
-        other, other_confidence = _measure(middle)
-        if other_confidence == 1 and (confidence < 1 or other.sigma > 1.2 * noise.sigma):
-            noise, confidence = other, other_confidence
-    sigma = max(confidence * noise.sigma, min(noise.sigma, _HARMLESS))
-    return noise.model_copy(update={"sigma": float(f"{sigma:.4g}")}), confidence
-
-
-def _regions(height: int, width: int) -> list[tuple[slice, slice]]:
-    """Several grids over a small picture, and evenly spread strips of a large one."""
-    blocks = (height // _SIDE) * (width // _SIDE)
-    if min(height, width) < 3 * _SIDE:
-        return []
-    if blocks <= _MOST:
-        return [(slice(top, None), slice(left, None)) for top, left in _OFFSETS[: _MOST // blocks]]
-    strip, (top, left) = 8 * _SIDE, _OFFSETS[0]
-    return [
-        (slice(row, row + strip), slice(left, None)) for row in range(top, height - _SIDE, strip * (blocks // _MOST))
-    ]
-
-
-def _cut(planes: Tensor) -> Tensor:
-    """(rows, columns, C, 8, 8)."""
-    return planes.unfold(1, _SIDE, _SIDE).unfold(2, _SIDE, _SIDE).movedim(0, 2)
-
-
-def _blocks(y: Tensor, observed: Tensor) -> _Blocks:
-    blocks, whole = _cut(y).contiguous(), _cut(observed[None]).flatten(2).all(dim=2)
-    clipped = ((blocks == 0) | (blocks == 1)).flatten(3).float().mean(dim=3)
-    live = clipped <= _MOST_CLIPPED
-    share = live.float().mean(dim=2)
-    repeats = (blocks[..., 1:] == blocks[..., :-1]).flatten(3).float().mean(dim=3)
-    repeated, by_chance, cut_off = ((each * live).mean(dim=2) / share for each in (repeats, clipped**2, clipped))
-    usable = (clipped <= _LITTLE_CLIPPED).any(dim=2) | (repeated - by_chance <= _SCATTERED)
-    # The channels that are left stand in for those that are clipped throughout.
-    scale = torch.where(usable[..., None], live * (_variance_left(clipped) * share[..., None]).rsqrt(), torch.nan)
-    centred = (blocks - blocks.mean(dim=(3, 4), keepdim=True)) * scale[..., None, None]
-    power = dct(centred.flatten(0, 1)).square().flatten(2)
-    energy = torch.where(whole, power.mean(dim=(1, 2)).reshape(whole.shape), torch.nan)
-    beside = F.pad(energy, (1, 1, 1, 1), value=torch.nan)
-    around = torch.stack([beside[:-2, 1:-1], beside[2:, 1:-1], beside[1:-1, :-2], beside[1:-1, 2:]]).nanmean(dim=0)
-    skewness = centred.pow(3).mean(dim=(3, 4)) / centred.square().mean(dim=(3, 4)) ** 1.5
-    skewness = skewness.where(clipped == 0, torch.nan).nanmean(dim=2)
-    columns = around.where(around.isfinite(), energy), blocks.mean(dim=(2, 3, 4)), skewness
-    return _Blocks(
-        power, *(each.flatten() for each in (*columns, whole, repeated > _MOST_REPEATED, share < 1, cut_off))
-    )
-
-
-def _variance_left(clipped: Tensor) -> Tensor:
-    """The variance of a standard normal when this fraction of it is clipped at one end."""
-    fraction = clipped.clamp(1e-6, _MOST_CLIPPED)
-    edge = torch.special.ndtri(fraction)
-    density = (-edge.square() / 2).exp() / math.sqrt(2 * math.pi)
-    return fraction * edge**2 + (1 - fraction) + edge * density - (fraction * edge + density) ** 2
-
-
-def _measure(blocks: _Blocks) -> tuple[Gaussian | Grain, float]:
-    """The floor of these blocks' power, and how far it looks like noise and not like texture, from 0 to 1."""
-    count, measured = max(_FEWEST, round(_FLATTEST * len(blocks.power))), torch.zeros_like(blocks.power[0])
-    bands, one_half = _BAND.to(measured.device), _HALF.to(measured.device)
-
-    def flattest(half: Tensor) -> Tensor:
-        # Clipping makes a block's two halves alike, so its neighbours have to say more of how flat it is.
-        own = blocks.power[:, :, half].mean(dim=(1, 2))
-        rank = own.lerp(blocks.around, (blocks.clipped / _LITTLE_CLIPPED).clamp_max(1)) + blocks.around
-        return rank.topk(count, largest=False).indices
-
-    for half in (one_half, ~one_half):
-        found = blocks.power[flattest(~half)][:, :, half]
-        # Drop outliers: a block with an edge can look flat in the half of the coefficients that ranked it.
-        energy = found.mean(dim=(1, 2))
-        measured[:, half] = found[energy <= 3 * energy.median()].mean(dim=0)
-    power = torch.stack([measured[:, band == bands].mean(dim=1) for band in range(BANDS)], dim=1).clamp_min(1e-14)
-    flat = blocks.where(flattest(bands >= 0))
-    # A few blocks that escaped clipping by chance say nothing.
-    skewness = flat.skewness.nan_to_num(0).median().abs()
-    symmetry = ((_LOPSIDED - skewness) / (_LOPSIDED - _SYMMETRIC)).clamp(0, 1).item()
-    lacks_channel = flat.lacks_channel.float().mean() >= 0.5
-    if lacks_channel and power[0, 2:4].mean() <= _WHITE * power[0, 5:].mean():
-        return Gaussian(sigma=power[0, 4:].mean().sqrt().item()), symmetry
-    level = max(power[:, 2:4].mean().item(), power[0, 5:].mean().item()) <= _WHITE * power[:, 5:].mean()
-    if level and power[:, 4:6].mean() <= _WHITE * power[:, -1].mean():
-        return Gaussian(sigma=power[:, 4:].mean().sqrt().item()), symmetry
-    middle = (bands >= 1) & (bands <= 3)
-    energy = (flat.power[:, 0, middle] / power[0, bands[middle]]).mean(dim=1)
-    confidence = ((_UNEVEN - energy.std() / energy.mean()) / (_UNEVEN - _EVEN)).clamp(0, 1).item()
-    # Without one of its channels, any texture has colour.
-    coloured = len(power) > 1 and not lacks_channel and power[1:, 1].mean() > _COLOURED * power[0, 1]
-    # The picture's own shading is in the lowest band. Grain's power levels off there, as a Gaussian blur's does.
-    power[:, 0] = power[:, 0].minimum(power[:, 1] * (power[:, 1] / power[:, 2]).clamp(1, 2) ** 0.6)
-    mean = power[:, bands.clamp_min(0)].mean()
-    confidence *= mean.item() <= _MOST_GREY_GRAIN**2
-    shape = tuple(tuple(float(f"{each:.3g}") for each in component) for component in (power / mean).tolist())
-    return Grain(sigma=_BUSY * mean.sqrt().item(), spectrum=shape), symmetry * (1.0 if coloured else confidence)
-
-
-def _from_pairs(y: Tensor, observed: Tensor) -> float:
-    """Estimate white noise where few blocks are whole, from horizontal differences where vertical ones are least."""
-    means = []
-    for axis in (1, 2):
-        both = (observed[None].float().diff(dim=axis) == 0) & observed[None].narrow(axis, 1, y.shape[axis] - 1)
-        squares = torch.where(both, y.diff(dim=axis).square().mean(dim=0) / 2, 0)
-        sums = F.avg_pool2d(torch.cat([squares, both])[:, : y.shape[1] - 1, : y.shape[2] - 1], 3 * _SIDE - 1)
-        means.append((sums[0] / sums[1]).flatten())
-    down, across = (each[means[0].isfinite() & means[1].isfinite()] for each in means)
-    flattest = down.topk(math.ceil(_FLATTEST * len(down)), largest=False).indices
-    return float(f"{across[flattest].median().sqrt():.4g}") if len(down) >= _FEWEST else 0.0
+    return confidence >= _SURE_IF_OPEN and VISIBLE < sigma < _MOST_OVER_CONTRAST * found.contrast

@@ -62,7 +62,8 @@ class DenoiseWithProfile(Stage):
         y, holes = with_guess(problem) if self.holes else (to_model_range(problem.y), None)
         spectrum = binned(noise.power(y.new_empty(1, y.shape[1], 4 * BINS, 4 * BINS))).expand(len(y), -1, -1, -1)
         clipped = (problem.observed & (y.abs() == 1)).to(y) if self.clipped else None
-        profile = NoiseProfile(spectrum, holes=holes, clipped=clipped)
+        uneven = noise.level(to_unit_range(y))
+        profile = NoiseProfile(spectrum, level=uneven, holes=holes, clipped=clipped)
         mean, sigma = torch.zeros_like(y), level(y, max(self.sigma, ROUNDING_STD))
         for index in range(self.passes):
             mean.add_(flipped_and_shifted(context.denoiser, y, sigma, index, profile), alpha=1 / self.passes)
@@ -72,7 +73,8 @@ class DenoiseWithProfile(Stage):
             squares = torch.cat([(mean - y).square().mean(dim=1, keepdim=True) * observed, observed], dim=1)
             change, count = F.avg_pool2d(squares, _NEIGHBOURHOOD, 1, _NEIGHBOURHOOD // 2).split(1, dim=1)
             # If the change is the noise plus an independent error, this share of it is the best estimate of the noise.
-            share = (self.sigma**2 * count / change.clamp_min(1e-20)).clamp_max(1)
+            variance = self.sigma**2 * (1 if uneven is None else uneven.square())
+            share = (variance * count / change.clamp_min(1e-20)).clamp_max(1)
             mean = torch.where(problem.observed, y.lerp(mean, share), mean)
         if clipped is not None:
             mean = torch.where(_blank(y * clipped), y, mean)
