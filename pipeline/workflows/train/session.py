@@ -26,6 +26,7 @@ from pipeline.runtime.tracking.runs import MlflowFault, Tracking
 from pipeline.training.checkpoints import Checkpoints
 from pipeline.training.dataset import TrainDataset
 from pipeline.training.dataset_index import DatasetIndex, index_dataset
+from pipeline.training.graininess import grain_warning
 from pipeline.training.learner import Hyperparameters
 from pipeline.training.logger import AsyncLogger
 from pipeline.training.loop import TrainLoopConfig
@@ -218,6 +219,8 @@ class TrainingSession:
                     dataset = dataset.kept_if_small(examples, self.plan.cores)
                     for note in dataset.notes():
                         log(note)
+                    if not start and (warning := grain_warning(dataset)):
+                        log(warning)
                     fit(loop_config, dataset, self.cluster, logger)
                 try:
                     logger.send()
