@@ -34,8 +34,9 @@ def in_parts(values: Any, axes: int | None = None) -> Any:
     """Complex values as real and imaginary parts, along the first of their last `axes` axes, or else of all."""
     if not (isinstance(values, Array) and _is_complex(values)):
         return values
-    axis, parts = max(0, values.ndim + 1 - (axes or values.ndim + 1)), [values.real, values.imag]
-    return torch.stack(parts, axis) if isinstance(values, Tensor) else np.stack(parts, axis)
+    pairs = in_pairs(values)
+    axis = max(0, pairs.ndim - axes) if axes else 0
+    return pairs.movedim(-1, axis) if isinstance(pairs, Tensor) else np.moveaxis(pairs, -1, axis)
 
 
 def row_tensors(given: Any, may_be_complex: Collection[str] = ()) -> dict[str, Tensor]:

@@ -229,8 +229,8 @@ class Planner:
     def _split(self, draws: bool) -> Stages:
         """A prior of whole images may know which way up they are, so only one of patches sees them flipped."""
         factor, momentum, added, inner = constants.SPLITTING_DRAW if draws else constants.SPLITTING_MEAN
-        settings = momentum, added, inner, self.prior.patches, draws
-        return PlainStart(), Splitting(factor * self.steps, *constants.SPLITTING_SIGMAS, *settings)
+        steps, (first, last) = factor * self.steps, constants.SPLITTING_SIGMAS
+        return PlainStart(), Splitting(steps, first, last, momentum, added, inner, self.prior.patches, draws)
 
     def _start(self, row: RowFacts, draws: bool) -> Stages:
         wiener = WienerStart(constants.MAX_START_POWER, row.linearity == "nonlinear", draws)
