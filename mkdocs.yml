@@ -17,6 +17,7 @@ nav:
       - The review page: review.md
       - Training a prior: training.md
       - Data in its own units: units.md
+      - CT from few views: ct.md
       - Evaluating a prior: evaluation.md
       - Retraining on a schedule: retraining.md
       - Uncertainty: uncertainty.md
