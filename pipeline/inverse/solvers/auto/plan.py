@@ -72,7 +72,8 @@ def row_facts(problem: Problem, draws: bool) -> list[RowFacts]:
         clipped = ((low >= 0) & (high <= white) & ((low == 0) | (high == white))).tolist()
     shapes = tuple(y.shape[1:]), tuple(problem.x_shape)
     declared = operator.copies_pixels(), operator.is_modulus(), operator.has_plain_reconstruction()
-    scales = problem.scale.flatten().tolist()
+    stated = operator.intensity_scale(problem.x_shape)
+    scales = problem.scale.flatten().tolist() if stated is None else [stated] * len(y)
     rows = zip(problem.linearity, _convolving(problem, draws), missing, clipped, scales, strict=True)
     return [
         RowFacts(*shapes, _over(problem.noise, scale), linearity, *declared, own, fraction, cut, scale)
