@@ -23,6 +23,7 @@ from pipeline.units import UNIT, ValueRange
 
 SHARD_IMAGES = 2048
 MAX_CLASSES = 100_000
+_MOST_COLOURS = 4
 
 
 class _Scanned(NamedTuple):
@@ -82,6 +83,16 @@ class DatasetIndex:
                 f"{self.shapes[odd].tolist()}, but the prior's number of channels is {channels}. "
                 "Give images that all have that many, channels first."
             )
+
+    def notes(self) -> list[str]:
+        """What the user may not expect of how these images were read."""
+        notes, (channels, height, width) = self.survey.notes(self.units), self.shapes[0].tolist()
+        if channels > max(_MOST_COLOURS, len(self)):
+            notes.append(
+                f"An array of {[channels, height, width]} is read as one image of {channels:,} channels. "
+                f"If it is a stack of grey images, save it as .npy with the shape {[channels, 1, height, width]}."
+            )
+        return notes
 
     def chunk_at(self, index: int) -> Chunk:
         return Chunk(**self.chunks.slice(index, 1).to_pylist()[0])

@@ -83,6 +83,13 @@ def test_a_range_that_misses_the_data_and_mixed_channels_are_refused(scan, tmp_p
         index.check_channels(1)
 
 
+def test_a_stack_without_an_axis_of_channels_is_pointed_out(scan, tmp_path):
+    np.save(tmp_path / "all.npy", np.stack([RAMP.T] * 6))
+    assert "with the shape [6, 1, 24, 16]" in scan().notes()[0]
+    np.save(tmp_path / "all.npy", np.stack([RAMP.T] * 6)[:, None])
+    assert not scan().notes()
+
+
 def test_oblong_patches_are_cut_and_flipped_whole(scan, tmp_path):
     np.save(tmp_path / "a.npy", RAMP)
     dataset = TrainDataset(scan(), (1, 4, 6), True, 0, augmentation=Augmentation(flips="all"))

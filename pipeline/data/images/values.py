@@ -100,7 +100,8 @@ def _channels_first(array: np.ndarray) -> np.ndarray:
     if channels > _MOST_COLOURS and (width <= _MOST_COLOURS or width < min(channels, height)):
         raise BadRow(
             f"its shape is {list(array.shape)}, which looks like channels last. Put them first. "
-            f"If it does have {channels:,} channels, give it the shape {[1, *array.shape]}"
+            f"If it does have {channels:,} channels, give it the shape {[1, *array.shape]}. "
+            f"If it is a stack of grey images, give it the shape {[channels, 1, height, width]}"
         )
     return array
 

@@ -140,7 +140,7 @@ class TrainingSession:
                 raise Refused(f"{told}. That is most of input. Fix them, or raise max_failed_rows.")
             log(f"{told}. Going on with the rest.")
         images.survey.check(images.units)
-        for note in images.survey.notes(images.units):
+        for note in images.notes():
             log(note)
         return images
 
