@@ -16,7 +16,7 @@ from pipeline.data.results.store import RowStore
 from pipeline.evaluation.account import Tally
 from pipeline.evaluation.metrics import mean_and_interval
 from pipeline.evaluation.report.render import Group
-from pipeline.inverse.diagnostics import OTHER_SIZE, POOR_FIT
+from pipeline.inverse.diagnostics import OTHER_SIZE, POOR_FIT, TOO_FAINT
 
 LABELS = {
     "psnr": ("PSNR", "dB"),
@@ -147,6 +147,11 @@ def read_findings(store: RowStore, shown: int, damaged: Mapping[str, str] | None
         findings.notes.append(
             f"  {flags[OTHER_SIZE]:,} of them are not of the size that the prior knows. "
             "One trained with patches=true suits any."
+        )
+    if flags[TOO_FAINT]:
+        findings.notes.append(
+            f"  {flags[TOO_FAINT]:,} of them vary by less than a thousandth of the prior's range, so their contrast "
+            "was taken for noise. Give y in the prior's units, or train a prior with a range that suits it."
         )
     for lost, number in sorted(left_out.items()):
         which = (

@@ -34,9 +34,10 @@ def match_channels(
         return denoiser, colour, spectrum
     if (channels, card.channels) == (3, 1):
         return _ChannelByChannel(denoiser), problem, spectrum
+    for_complex = " For a complex image, give x_shape two channels." if (channels, card.channels) == (1, 2) else ""
     raise BadRow(
         f"the image has {channels} channels, but the prior has {card.channels}. "
-        f"Use a prior trained on {channels} channels."
+        f"Use a prior trained on {channels} channels.{for_complex}"
     )
 
 

@@ -66,6 +66,12 @@ def on_unit(stated: Problem, units: ValueRange) -> Problem:
     """One row's problem, for a prior with this range. `units.from_unit` turns its solution into that of `stated`."""
     operator, units = _without_rescale(stated.operator, units)
     problem = stated if operator is stated.operator else replace(stated, operator=operator)
+    if gaussian := problem.noise.as_gaussian():
+        operator, of_y = _before_rescale(operator)
+        if operator is not problem.operator:
+            problem = replace(
+                problem, y=of_y.to_unit(problem.y), operator=operator, noise=gaussian.times(1 / of_y.width)
+            )
     if units == UNIT:
         return problem
     offset = problem.predict(problem.blank() + units.low)
@@ -78,9 +84,11 @@ def on_unit(stated: Problem, units: ValueRange) -> Problem:
 def noise_as_stated(problem: Problem, stated: Operator, units: ValueRange) -> Noise:
     """In the units of the user's y: the noise that was estimated for a problem which `on_unit` gave."""
     gaussian = problem.noise.as_gaussian()
-    if gaussian is None or isinstance(problem.operator, _InOwnUnits):
+    if gaussian is None:
         return problem.noise
-    return gaussian.times(_without_rescale(stated, units)[1].width)
+    operator, units = _without_rescale(stated, units)
+    width = 1 if isinstance(problem.operator, _InOwnUnits) else units.width
+    return gaussian.times(width * _before_rescale(operator)[1].width)
 
 
 def _without_rescale(operator: Operator, units: ValueRange) -> tuple[Operator, ValueRange]:
@@ -88,8 +96,24 @@ def _without_rescale(operator: Operator, units: ValueRange) -> tuple[Operator, V
     first, *rest = operator.operators if isinstance(operator, Chain) else (operator,)
     if not isinstance(first, Rescale):
         return operator, units
-    behind = Chain(operators=tuple(rest)) if len(rest) > 1 else rest[0] if rest else Identity()
-    return _without_rescale(behind, ValueRange(*(first.slope * each + first.intercept for each in units)))
+    return _without_rescale(_chained(rest), _rescaled(units, first))
+
+
+def _before_rescale(operator: Operator) -> tuple[Operator, ValueRange]:
+    """A closing `rescale` only changes the units of y. The range is what it makes of 0 and 1."""
+    *rest, last = operator.operators if isinstance(operator, Chain) else (operator,)
+    if not isinstance(last, Rescale):
+        return operator, UNIT
+    before, units = _before_rescale(_chained(rest))
+    return before, _rescaled(units, last)
+
+
+def _chained(operators: list[Operator]) -> Operator:
+    return Chain(operators=tuple(operators)) if len(operators) > 1 else operators[0] if operators else Identity()
+
+
+def _rescaled(units: ValueRange, rescale: Rescale) -> ValueRange:
+    return ValueRange(*(rescale.slope * each + rescale.intercept for each in units))
 
 
 def _commutes(problem: Problem, offset: Tensor, units: ValueRange) -> bool:

@@ -23,7 +23,7 @@ from pipeline.networks.prior import Prior
 from pipeline.reconstruction import arrays
 from pipeline.reconstruction.arrays import Array
 from pipeline.reconstruction.calibrating import BoundCalibration, Examples, naming_calibration, with_bounds
-from pipeline.reconstruction.rows import Row, build_row, function_operator, image_shape, is_batch
+from pipeline.reconstruction.rows import Row, build_row, function_operator, image_shape, is_batch, maker_of_y
 from pipeline.reconstruction.solving import Arguments, Reconstruction, naming_row, solve_rows
 from pipeline.settings import checked
 from pipeline.units import ValueRange
@@ -131,14 +131,13 @@ def _rows(y: Array, function: Any, tensors: Any, given: Arguments, units: ValueR
     if function is not None and isinstance(y, Array) and "complex" in str(y.dtype):
         given = given.model_copy(update={"x_shape": image_shape(y.shape, given.x_shape)})
         y, function = arrays.in_pairs(y), partial(_measured_in_pairs, function)
-    operator = given.operator
-    may_be_complex = operator.complex_columns if operator else ()
-    values = arrays.measurement(arrays.in_parts(y, operator.y_axes) if operator and "y" in may_be_complex else y)
+    operator, last = given.operator, maker_of_y(given.operator)
+    values = arrays.measurement(arrays.in_parts(y, last.y_axes) if "y" in last.complex_columns else y)
     if function is not None:
         operator = function_operator(function, values, given.x_shape, arrays.torch_type(y))
     by_row = isinstance(tensors, list | tuple) and len(tensors) > 0
     stated = [
-        Damage(operator, arrays.row_tensors(each, may_be_complex), given.noise, values.device)
+        Damage(operator, arrays.row_tensors(each, last.complex_columns), given.noise, values.device)
         for each in (tensors if by_row else [{} if tensors is None else tensors])
     ]
     batched = is_batch(values, stated[0], given.x_shape)

@@ -22,7 +22,7 @@ from pipeline.inverse.calibration import DamageKeys, damage_keys
 from pipeline.inverse.estimators import Damage, estimate_with
 from pipeline.inverse.estimators.noise import find_noise, median_noise
 from pipeline.inverse.noise import Gaussian, Noise
-from pipeline.inverse.operators import Identity, Operator
+from pipeline.inverse.operators import Chain, Identity, Operator
 from pipeline.inverse.operators.base import Shape
 from pipeline.inverse.operators.function import Function
 from pipeline.inverse.problem import Problem
@@ -33,6 +33,7 @@ from pipeline.units import UNIT, ValueRange
 _MOST_CHANNELS = 4
 """The estimator of grain knows no picture with more."""
 _NORMAL_MEDIAN = 0.6745
+_SURE = 0.9
 
 
 class Row(NamedTuple):
@@ -66,10 +67,15 @@ def function_operator(
     return Function.tried(function, trial_images(y, shape, 2), dtype, flat=len(x_shape) == 2)
 
 
+def maker_of_y(operator: Operator | None) -> Operator:
+    """The operator that says which axes y has, and whether it may be complex. In a chain, that is the last."""
+    return operator.operators[-1] if isinstance(operator, Chain) else operator or Identity()
+
+
 def is_batch(y: Tensor, stated: Damage, x_shape: Shape | None) -> bool:
     """With `x_shape`, by what the operator makes of one image. Without it, y is a batch if it has too many axes."""
     if x_shape is None:
-        return y.ndim > (stated.operator or Operator).y_axes
+        return y.ndim > maker_of_y(stated.operator).y_axes
     operator = _operator(stated)
     check_tensors(operator, stated.tensors)
     images = trial_images(y, unknown_shape(operator, (), x_shape, MAX_WHOLE_PIXELS))
@@ -98,7 +104,7 @@ def build_row(y: Tensor, stated: Damage, x_shape: Shape | None, repair: Repair, 
             raise BadRow(f"{error} Give the unknown's shape as x_shape=(channels, height, width).") from None
         raise
     if damage.noise is None:
-        noise, confidences["noise"] = _estimated_noise(problem)
+        noise, confidences["noise"] = _estimated_noise(problem, photograph=units == UNIT)
         problem = replace(problem, noise=noise)
         noise = noise_as_stated(problem, operator, units)
     keys = damage_keys(stated.operator or implied_operator(set(stated.tensors)), stated.noise)
@@ -120,8 +126,12 @@ def _operator(damage: Damage) -> Operator:
     return whole_operator(replace(damage, operator=operator)) if "mask" in damage.tensors.keys() - read else operator
 
 
-def _estimated_noise(problem: Problem) -> tuple[Noise, float]:
-    """As in an archive. Where that estimator can measure nothing, as in a tiny picture, a coarser one is used."""
+def _estimated_noise(problem: Problem, photograph: bool) -> tuple[Noise, float]:
+    """As in an archive. Where that estimator can measure nothing, as in a tiny picture, a coarser one is used.
+
+    In doubt, and for faint noise, that estimator gives a level that is harmless to a photograph, and not the one that
+    it sees. For other data, the coarser one is used then too.
+    """
     scale = problem.scale.item()
     y = problem.y[0] / scale
     if problem.operator.has_plain_reconstruction():
@@ -131,8 +141,10 @@ def _estimated_noise(problem: Problem) -> tuple[Noise, float]:
         picture, observed = _picture(y), _picture(problem.observed[0]).all(dim=0)
         if y.ndim == 3 and len(y) <= _MOST_CHANNELS:
             found = find_noise(picture, Damage(problem.operator, {"mask": observed}, None, y.device))
-            if found and found.damage.noise and (found.confidence or found.damage.noise != Gaussian(sigma=0)):
-                return found.damage.noise.times(scale), found.confidence
+            if found and (own := found.damage.noise):
+                some = own != Gaussian(sigma=0)
+                if (some or found.confidence) if photograph else (some and found.confidence >= _SURE):
+                    return own.times(scale), found.confidence
         if noise := median_noise(picture, observed):
             return noise.times(scale), 0.0
     raise BadRow(

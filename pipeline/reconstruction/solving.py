@@ -14,7 +14,7 @@ from pydantic import BeforeValidator, Field, PositiveInt
 from pipeline.errors import BadRow
 from pipeline.inverse.assembly import collate
 from pipeline.inverse.calibration import MOST_LEVEL
-from pipeline.inverse.diagnostics import Fit
+from pipeline.inverse.diagnostics import row_flags
 from pipeline.inverse.estimators import AnyEstimator
 from pipeline.inverse.noise import AnyNoise, Noise
 from pipeline.inverse.operators import AnyOperator
@@ -124,7 +124,7 @@ def _solve(
         label=given.label,
         keep_draws=given.keep_draws,
     )
-    flags, residuals = Fit.of(batch, solution.x).flags(batch.x_shape, prior.card), solution.residual.tolist()
+    flags, residuals = row_flags(batch, solution.x, prior.card), solution.residual.tolist()
     solution = solution.in_units(prior.card.units)
     return {
         place: Reconstruction(

@@ -20,7 +20,7 @@ from pipeline.inference.tasks.problems import build_problem, stated_damage
 from pipeline.inference.tasks.records import NOT_FINITE, ResultRows
 from pipeline.inverse.assembly import collate
 from pipeline.inverse.calibration import damage_keys, measured_share
-from pipeline.inverse.diagnostics import Fit
+from pipeline.inverse.diagnostics import row_flags
 from pipeline.inverse.noise import Noise
 from pipeline.inverse.operators import Operator
 from pipeline.inverse.plain import is_picture, plain_reconstruction
@@ -150,7 +150,7 @@ class RestoreRowsTask(OverlappingTask):
             keep_draws="draws" in self.kept,
         )
         saved = solution.x if self.results.format == "tensor" else solution.x.clamp(0, 1)
-        flags = dict(zip(ids, Fit.of(batch, saved).flags(batch.x_shape, context.prior.card), strict=True))
+        flags = dict(zip(ids, row_flags(batch, saved, context.prior.card), strict=True))
         spread = None if solution.spread is None else solution.spread.cpu()
         on_host = Solution(solution.x.cpu(), solution.residual.cpu(), solution.details, spread, solution.draws)
         return on_host.in_units(context.prior.card.units), flags
