@@ -19,14 +19,13 @@ from pipeline.inverse.solvers import Solver
 from pipeline.loading import load_prior
 from pipeline.networks.acceleration.borrowing import optimised_copy, worker_modes
 from pipeline.networks.loading import PHOTO
-from pipeline.networks.prior import Prior
+from pipeline.networks.prior import Prior, PriorConfig
 from pipeline.reconstruction import arrays
 from pipeline.reconstruction.arrays import Array
 from pipeline.reconstruction.calibrating import BoundCalibration, Examples, naming_calibration, with_bounds
 from pipeline.reconstruction.rows import Row, build_row, function_operator, image_shape, is_batch, maker_of_y
 from pipeline.reconstruction.solving import Arguments, Reconstruction, naming_row, solve_rows
 from pipeline.settings import checked
-from pipeline.units import ValueRange
 
 Keys = str | Mapping[str, Any]
 """A kind, or a kind with its keys."""
@@ -91,8 +90,8 @@ def reconstruct(
     device = y.device if isinstance(y, Tensor) else torch.device("cpu")
     with worker_modes(device):
         loaded = prior if isinstance(prior, Prior) else load_prior(os.fspath(prior))
-        units = loaded.card.units
-        rows, batched = _rows(y, function, tensors, given, units)
+        card = loaded.card
+        rows, batched = _rows(y, function, tensors, given, card)
         solved = partial(solve_rows, optimised_copy(loaded, device, given.precision), device)
         flat = len(given.x_shape or y.shape) == 2
         if calibration is None:
@@ -102,8 +101,8 @@ def reconstruct(
         if not isinstance(calibration, BoundCalibration):
             with naming_calibration():
                 examples = Examples.of(calibration, tensors)
-                known, _ = _rows(examples.y, function, examples.tensors, given.model_copy(update={"ids": None}), units)
-                calibration = BoundCalibration(examples.calibrated(known, given, units, solved), arguments)
+                known, _ = _rows(examples.y, function, examples.tensors, given.model_copy(update={"ids": None}), card)
+                calibration = BoundCalibration(examples.calibrated(known, given, card.units, solved), arguments)
         factors = calibration.factors(rows, arguments, batched)
         results = list(map(with_bounds, solved(rows, given, batched), factors))
         return replace(_as_given(results, y, batched, flat), calibration=calibration)
@@ -126,7 +125,7 @@ def _function(operator: Any) -> Callable[[Tensor], Tensor] | None:
     return operator
 
 
-def _rows(y: Array, function: Any, tensors: Any, given: Arguments, units: ValueRange) -> tuple[list[Row], bool]:
+def _rows(y: Array, function: Any, tensors: Any, given: Arguments, card: PriorConfig) -> tuple[list[Row], bool]:
     """Each row's problem, and whether `y` is a batch."""
     if function is not None and isinstance(y, Array) and "complex" in str(y.dtype):
         given = given.model_copy(update={"x_shape": image_shape(y.shape, given.x_shape)})
@@ -151,7 +150,7 @@ def _rows(y: Array, function: Any, tensors: Any, given: Arguments, units: ValueR
     rows, repair = [], Repair(given.repair, 1.0, given.keep_grain, given.estimators)
     for place, row in enumerate(values):
         with naming_row(place, batched):
-            rows.append(build_row(row, stated[place if by_row else 0], given.x_shape, repair, units))
+            rows.append(build_row(row, stated[place if by_row else 0], given.x_shape, repair, card))
     return rows, batched
 
 

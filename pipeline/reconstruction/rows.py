@@ -28,7 +28,8 @@ from pipeline.inverse.operators.function import Function
 from pipeline.inverse.problem import Problem
 from pipeline.inverse.repair import Repair, Treatment
 from pipeline.inverse.scaling import noise_as_stated
-from pipeline.units import UNIT, ValueRange
+from pipeline.networks.prior import PriorConfig
+from pipeline.units import UNIT
 
 _MOST_CHANNELS = 4
 """The estimator of grain knows no picture with more."""
@@ -83,8 +84,8 @@ def is_batch(y: Tensor, stated: Damage, x_shape: Shape | None) -> bool:
     return y.ndim > made.ndim or (y.numel() != made.numel() and y[0].squeeze().shape == made.squeeze().shape)
 
 
-def build_row(y: Tensor, stated: Damage, x_shape: Shape | None, repair: Repair, units: ValueRange) -> Row:
-    estimators, treatment = repair.estimators, None
+def build_row(y: Tensor, stated: Damage, x_shape: Shape | None, repair: Repair, card: PriorConfig) -> Row:
+    estimators, treatment, units = repair.estimators, None, card.units
     if estimators and units != UNIT:
         raise Refused(f"estimators look at pictures on [0, 1], but this prior's range is {units}. Leave them out.")
     if estimators and y.ndim not in (2, 3):
@@ -104,7 +105,7 @@ def build_row(y: Tensor, stated: Damage, x_shape: Shape | None, repair: Repair, 
             raise BadRow(f"{error} Give the unknown's shape as x_shape=(channels, height, width).") from None
         raise
     if damage.noise is None:
-        noise, confidences["noise"] = _estimated_noise(problem, photograph=units == UNIT)
+        noise, confidences["noise"] = _estimated_noise(problem, photograph=units == UNIT and bool(card.noise.real))
         problem = replace(problem, noise=noise)
         noise = noise_as_stated(problem, operator, units)
     keys = damage_keys(stated.operator or implied_operator(set(stated.tensors)), stated.noise)
