@@ -125,6 +125,12 @@ def test_grain_keeps_its_spectrum():
     assert noise.sigma**2 * noise.spectrum[0][0] == pytest.approx(3 * 0.006**2, rel=0.05)
 
 
+def test_slight_softness_under_heavy_grain_is_not_repaired():
+    slight, grain = ndimage.gaussian_filter(SHARP, 0.8), Grain(sigma=0.04, spectrum=[[4, 3, 2, 1, 1, 0.5, 0.2, 0.1]])
+    assert found(slight).operator == Blur()
+    assert found(slight, noise=grain) is None
+
+
 def test_the_suggested_sigma_is_the_pictures_own_whatever_is_stated():
     stated = Damage(Blur(sigma=3), {}, NOISE)
     suggested = [suggested_sigma(scanned(each), stated) for each in (SOFT, SHARP, SHAKEN)]

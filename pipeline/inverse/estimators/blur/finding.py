@@ -27,6 +27,7 @@ _LIKELY, _SURE = 0.6, 0.85
 _POSSIBLE, _CONCEIVABLE = 0.2, 0.05
 _LEAST_WIDTH = 0.6
 """Sharp photographs differ in softness by nearly this much, so less is no damage."""
+_SLIGHT, _HEAVY_GRAIN = 1.0, 0.025
 _MOST_WIDTH, _MOST_LENGTH = 2.2, 8.0
 """Past these, the blur is measured on a picture of half the size, if that is large enough."""
 _MOST_FACTOR, _LEAST_SIDE = 8, 200
@@ -82,6 +83,8 @@ def find_blur(y: Tensor, damage: Damage) -> Estimate | None:
         return None
     if seen.confidence < _SURE:
         found = _Found(Finding("what may be " + ("camera shake" if seen.shaken else "soft focus"), left=_UNSURE))
+    elif _is_lost_in_grain(seen, damage.noise):
+        return None
     else:
         windows, noise = detailed_windows(seen.view, seen.survey), _grey_noise(damage.noise, seen.view)
         found = (_shake if seen.shaken else _soft)(seen, windows, noise)
@@ -121,6 +124,12 @@ def _look(y: Tensor, damage: Damage) -> _Seen | None:
         if view.factor == _MOST_FACTOR or min(view.shape) < 2 * _LEAST_SIDE:
             return seen
         view = view._replace(factor=2 * view.factor)
+
+
+def _is_lost_in_grain(seen: _Seen, noise: Noise | None) -> bool:
+    """Such softness may be that of the grain itself, and undoing it would sharpen little else."""
+    slight = not seen.shaken and seen.view.factor * seen.reading.width < _SLIGHT
+    return slight and isinstance(noise, Grain) and noise.sigma > _HEAVY_GRAIN
 
 
 def _soft(seen: _Seen, windows: Tensor, noise: float) -> _Found:
