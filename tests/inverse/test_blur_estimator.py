@@ -131,6 +131,11 @@ def test_slight_softness_under_heavy_grain_is_not_repaired():
     assert found(slight, noise=grain) is None
 
 
+def test_a_jpegs_quantisation_counts_as_noise():
+    noise = found(SOFT, jpeg_steps=torch.full((2, 8, 8), 12)).noise
+    assert noise.sigma == pytest.approx(np.hypot(NOISE.sigma, 12 / 255 / 12**0.5), rel=0.01)
+
+
 def test_the_suggested_sigma_is_the_pictures_own_whatever_is_stated():
     stated = Damage(Blur(sigma=3), {}, NOISE)
     suggested = [suggested_sigma(scanned(each), stated) for each in (SOFT, SHARP, SHAKEN)]

@@ -90,8 +90,8 @@ def find_blur(y: Tensor, damage: Damage) -> Estimate | None:
         found = (_shake if seen.shaken else _soft)(seen, windows, noise)
     if found.kernel is not None:
         tensors = {**damage.tensors, "kernel": found.kernel}
-        operator = Blur(open_edges=found.open_edges)
-        damage = replace(damage, operator=operator, tensors=tensors, noise=_raised(damage.noise, found.error))
+        operator, error = Blur(open_edges=found.open_edges), math.hypot(found.error, _jpeg_error(damage))
+        damage = replace(damage, operator=operator, tensors=tensors, noise=_raised(damage.noise, error))
     return Estimate(damage.noting("blur", found.finding), round(seen.confidence, 3))
 
 
@@ -197,6 +197,13 @@ def _grey_noise(noise: Noise | None, view: View) -> float:
     return math.sqrt(variance / channels) / view.factor
 
 
+def _jpeg_error(damage: Damage) -> float:
+    """Quantisation leaves fine noise beside edges, and none in the flat parts where noise is measured."""
+    if damage.jpeg_steps is None:
+        return 0.0
+    return _ROUNDING * float(damage.jpeg_steps[0, :4, :4].float().mean())
+
+
 def _raised(noise: Noise | None, error: float) -> Noise:
     """With white noise of this standard deviation added. A noise that depends on the signal stays as it was stated."""
     noise, error = noise or Gaussian(sigma=0), max(error, _ROUNDING)
@@ -206,5 +213,8 @@ def _raised(noise: Noise | None, error: float) -> Noise:
     share = (error / sigma) ** 2
     if not isinstance(noise, Grain):
         return noise.model_copy(update={"sigma": sigma})
-    spectrum = tuple(tuple(float(f"{each + share * (1 - each):.3g}") for each in row) for row in noise.spectrum)
-    return noise.model_copy(update={"sigma": sigma, "spectrum": spectrum})
+    spectrum, coarse = (
+        tuple(tuple(float(f"{each + share * (1 - each):.3g}") for each in row) for row in rows)
+        for rows in (noise.spectrum, noise.coarse)
+    )
+    return noise.model_copy(update={"sigma": sigma, "spectrum": spectrum, "coarse": coarse})
