@@ -8,6 +8,7 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -18,7 +19,7 @@ from pipeline.inverse.estimators.blur.kernels import centred, length, resampled,
 from pipeline.inverse.estimators.blur.network import Reading, read
 from pipeline.inverse.estimators.blur.shake import find_shake
 from pipeline.inverse.estimators.blur.survey import Survey, View, detailed_windows, survey
-from pipeline.inverse.noise import Gaussian, Grain, Noise
+from pipeline.inverse.noise import BANDS, Gaussian, Grain, Noise
 from pipeline.inverse.operators import Chain, Identity, Mask
 from pipeline.inverse.operators.blur import Blur
 
@@ -36,8 +37,10 @@ _MOST_KERNEL = 51
 _FITS, _HOPELESS = 1.6, 4.0
 """Past the first misfit a repair backs off. Past the second, a shake is left."""
 _BACK_OFF, _MOST_BACK_OFFS = 0.92, 8
-_SHAKE_ERROR = 0.08
+_SHAKE_ERROR = 0.1
 """A shake's error counts as noise of this many times the picture's root mean square gradient."""
+_ERROR_SPECTRUM = (10, 4, 1.8, 1, 0.64, 0.44, 0.33, 0.25)
+"""That error is a filtered copy of the scene, so its power falls as the square of the frequency."""
 _ROUNDING = 1 / 255 / 12**0.5
 _UNSURE = "it may be part of the picture"
 
@@ -68,7 +71,7 @@ class _Found(NamedTuple):
     finding: Finding
     kernel: Tensor | None = None
     error: float = 0.0
-    """What the kernel leaves unexplained, as the standard deviation of white noise."""
+    """What the kernel leaves unexplained, as a standard deviation."""
     open_edges: bool = False
     """Under a symmetric kernel, a mirror image stands in well for what lies past the edges. Under a shake it rings."""
 
@@ -90,8 +93,9 @@ def find_blur(y: Tensor, damage: Damage) -> Estimate | None:
         found = (_shake if seen.shaken else _soft)(seen, windows, noise)
     if found.kernel is not None:
         tensors = {**damage.tensors, "kernel": found.kernel}
-        operator, error = Blur(open_edges=found.open_edges), math.hypot(found.error, _jpeg_error(damage))
-        damage = replace(damage, operator=operator, tensors=tensors, noise=_raised(damage.noise, error))
+        operator = Blur(open_edges=found.open_edges)
+        raised = _raised(damage.noise, _jpeg_error(damage), found.error, len(y))
+        damage = replace(damage, operator=operator, tensors=tensors, noise=raised)
     return Estimate(damage.noting("blur", found.finding), round(seen.confidence, 3))
 
 
@@ -204,17 +208,23 @@ def _jpeg_error(damage: Damage) -> float:
     return _ROUNDING * float(damage.jpeg_steps[0, :4, :4].float().mean())
 
 
-def _raised(noise: Noise | None, error: float) -> Noise:
-    """With white noise of this standard deviation added. A noise that depends on the signal stays as it was stated."""
-    noise, error = noise or Gaussian(sigma=0), max(error, _ROUNDING)
+def _raised(noise: Noise | None, white: float, coloured: float, channels: int) -> Noise:
+    """With noise of these standard deviations added. A noise that depends on the signal stays as it was stated."""
+    noise, white = noise or Gaussian(sigma=0), max(white, _ROUNDING)
     if not isinstance(noise, Gaussian):
         return noise
-    sigma = float(f"{math.hypot(noise.sigma, error):.4g}")
-    share = (error / sigma) ** 2
+    sigma = float(f"{math.hypot(noise.sigma, white, coloured):.4g}")
     if not isinstance(noise, Grain):
-        return noise.model_copy(update={"sigma": sigma})
-    spectrum, coarse = (
-        tuple(tuple(float(f"{each + share * (1 - each):.3g}") for each in row) for row in rows)
-        for rows in (noise.spectrum, noise.coarse)
-    )
+        if not coloured or channels not in (1, 3):
+            return noise.model_copy(update={"sigma": sigma})
+        noise = Grain(sigma=noise.sigma, spectrum=((1.0,) * BANDS,) * channels)
+    own = noise.sigma
+
+    def mixed(rows: tuple[tuple[float, ...], ...], shape: tuple[float, ...]) -> tuple[tuple[float, ...], ...]:
+        # A kernel's error is nearly all in brightness, as the picture is.
+        powers = own**2 * np.reshape(rows, (len(rows), len(shape))) + white**2
+        powers[:1] += channels * coloured**2 * np.array(shape)
+        return tuple(tuple(float(f"{each:.3g}") for each in row) for row in powers / sigma**2)
+
+    spectrum, coarse = mixed(noise.spectrum, _ERROR_SPECTRUM), mixed(noise.coarse, _ERROR_SPECTRUM[:1] * 2)
     return noise.model_copy(update={"sigma": sigma, "spectrum": spectrum, "coarse": coarse})
