@@ -38,6 +38,7 @@ nav:
   - Explanations:
       - Solvers: solvers.md
       - Measuring noise: noise.md
+      - Finding dust: dust.md
       - Fading: fading.md
       - Mathematics: mathematics.md
       - Results: results.md

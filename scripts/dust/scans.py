@@ -117,10 +117,10 @@ class Scans:
     def _damaged(self, x: np.ndarray) -> np.ndarray:
         """Dust is light on a negative and dark on a slide. Scratches are mostly light, and may have a dye's colour."""
         random = self.random
-        is_light, chosen = random.random() < 0.72, random.random(3) < (0.85, 0.45, 0.2)
-        for kind in np.array(["specks", "scratches", "cracks"])[chosen] if chosen.any() else ["cracks"]:
+        is_light, chosen = random.random() < 0.72, random.random(4) < (0.85, 0.4, 0.5, 0.28)
+        for kind in np.array(["specks", "specks", "scratches", "cracks"])[chosen] if chosen.any() else ["cracks"]:
             light = random.random() < (0.93 if is_light else {"specks": 0.1, "scratches": 0.4, "cracks": 0.7}[kind])
-            opacity = (self._cut(kind) * log_uniform(random, 0.4, 1.6)).clip(0, 1)
+            opacity = (self._cut(kind) * log_uniform(random, 0.45, 1.7)).clip(0, 1)
             colour = self._colour(0.8, 1.05, 0.1 if random.random() < 0.2 else 0.02)
             if kind == "cracks":
                 colour = colour * np.array([1, 0.96, 0.88], np.float32)[:, None, None] ** random.uniform(0, 2.5)

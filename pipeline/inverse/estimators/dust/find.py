@@ -29,12 +29,20 @@ def find_dust(y: Tensor, damage: Damage) -> Estimate | None:
     seen = None if damage.infrared is None else infrared_marks(y, damage.infrared, damage.white)
     if seen is not None:
         return _masked(damage, size, seen, 1.0, "infrared")
-    marks, confidence, doubt = visible_marks(y, damage.white, damage.device)
+    marks, confidence, doubt, passed_over = visible_marks(y, damage.white, damage.device)
     if doubt:
-        count = _count(marks)
-        words = f"{count:,} {'mark' if count == 1 else 'marks'} that may be dust"
-        return Estimate(damage.noting("dust", Finding(words, {"count": count}, left=doubt)), confidence)
+        return Estimate(damage.noting("dust", _left(marks, "that may be dust", doubt)), confidence)
+    if passed_over:
+        doubt = "they could as well be highlights or lines of the picture"
+        damage = damage.noting("marks", _left(passed_over, "that may be cracks or blots", doubt))
+        if not marks:
+            return Estimate(damage, confidence)
     return _masked(damage, size, marks, confidence, "picture")
+
+
+def _left(marks: Sequence[Mark], what: str, reason: str) -> Finding:
+    count = _count(marks)
+    return Finding(f"{count:,} {'mark' if count == 1 else 'marks'} {what}", {"count": count}, left=reason)
 
 
 def _masked(

@@ -15,6 +15,7 @@ from pipeline.inverse.windows import to_floats
 
 SIDE, MARGIN = 896, 64
 _STRIP_PIXELS = 2**22
+_AROUND, _WIDEST_HALO, _FAINTEST_HALO = 6, 2, 0.015
 
 
 class Window(NamedTuple):
@@ -37,10 +38,17 @@ class Mark:
     """The diameter of the largest disc in it. Like the length, it is in reduced pixels."""
     ground: float
     """The brightness around it."""
+    clutter: float
+    """The standard deviation of that brightness."""
     contrast: float
-    """How much brighter than that it is."""
+    """How much brighter than its ground it is."""
     counts: bool
     """Of the parts of a mark that windows divide, one counts."""
+
+    @property
+    def energy(self) -> float:
+        """About the sum of squares by which its fill would change the picture."""
+        return self.pixels.shape[1] * (self.factor * self.contrast) ** 2
 
     def at_full_size(self, size: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
         """An index into the picture itself."""
@@ -78,19 +86,33 @@ def marks_in(
     origin = np.array([[each.start] for each in window.seen])
     low, high = np.array([[[each.start], [each.stop]] for each in window.kept]).swapaxes(0, 1)
     for label in np.unique(labels[suspect & (score >= least)]):
-        rows, columns = (slice(max(0, each.start - 3), each.stop + 3) for each in boxes[label - 1])
-        own = labels[rows, columns] == label
-        pixels = np.array(np.nonzero(own)) + np.array([[rows.start], [columns.start]])
+        rows, columns = (slice(max(0, each.start - _AROUND), each.stop + _AROUND) for each in boxes[label - 1])
+        own, shades = labels[rows, columns] == label, grey[rows, columns]
+        distance = ndimage.distance_transform_cdt(~own, "taxicab")
+        distance[suspect[rows, columns] & ~own] = _AROUND + 1
+        around = shades[(distance > _WIDEST_HALO) & (distance <= _AROUND)]
+        ground = float(np.median(around if around.size else shades))
+        pixels = np.array(np.nonzero(distance <= _halo(shades, distance))) + np.array([[rows.start], [columns.start]])
         kept = ((pixels >= low) & (pixels < high)).all(axis=0)
         if kept.any():
-            ground = float(np.median(grey[rows, columns]))
             yield Mark(
                 (pixels[:, kept] + origin).astype(np.int32),
                 factor,
                 strength=float(score[rows, columns][own].max()),
-                length=float(np.hypot(*np.ptp(pixels, axis=1))) + 1,
+                length=float(np.hypot(*np.ptp(np.nonzero(own), axis=1))) + 1,
                 width=2 * float(ndimage.distance_transform_edt(np.pad(own, 1)).max()) - 1,
                 ground=ground,
-                contrast=float(grey[rows, columns][own].mean()) - ground,
+                clutter=float(around.std()) if around.size else 0.0,
+                contrast=float(shades[own].mean()) - ground,
                 counts=bool(kept[0]),
             )
+
+
+def _halo(shades: np.ndarray, distance: np.ndarray) -> int:
+    """How many rings around a mark still show it. Sharpening leaves a dark one, which a fill would carry inwards."""
+    rings = [shades[distance == step] for step in range(1, _WIDEST_HALO + 2)]
+    if not all(ring.size for ring in rings):
+        return 0
+    *inner, outer = rings
+    least = max(_FAINTEST_HALO, 3 * outer.std() / np.sqrt(outer.size))
+    return max((step for step, ring in enumerate(inner, 1) if abs(ring.mean() - outer.mean()) > least), default=0)

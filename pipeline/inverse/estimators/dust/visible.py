@@ -1,6 +1,7 @@
 """Dust as the network sees it in the picture itself, at several scales, and the judgement of whether it is dust."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,13 +14,26 @@ from pipeline.inverse.estimators.dust.network import STRIDE, shipped
 
 _COARSEST_SIDE = 480
 """The picture is halved again and again, while its longer side stays at least this long."""
-_RIM, _SUSPECT, _SURE = -0.5, 0.5, 1.2
+_RIM, _SUSPECT, _SURE = -0.3, 0.5, 1.0
 """Log-odds: of a mark's faintest pixel, of its strongest, and of the strongest in a mark that counts as evidence."""
-_DUSTY = 20.0
-"""The evidence that makes a picture of one megapixel dusty. Half of it is reported, and left."""
+_CELLS, _MOST_PER_CELL, _SPECK = 8, 2.0, 12
+"""Evidence is summed in so many cells a side, up to this much in each. A line counts once per so many pixels."""
+_DUSTY, _TUNED_PIXELS = 42.0, 481 * 321
+"""The evidence that makes a picture of that size dusty. Of 100 clean photographs from BSDS, 4 reach it."""
+_WORTH_A_WORD = 0.55
+"""From this share of it on, the marks are reported, and left."""
+_CLUTTER, _CERTAIN = (0.02, 0.16), 4.0
+"""Over this range of clutter around a mark, the log-odds that it needs rise to this."""
+_USUAL, _BEYOND_DOUBT = 0.9, 5.0
+"""It needs 1 more for each doubling of its energy past this quantile of the scan's marks, up to this in all."""
+_LONG, _CRACK = 0.1, 2.0
+"""A crack is bold by its length alone. Past this share of the picture's longer side, a mark needs this at most."""
+_OTHER_SCALE = 1.5
+"""It needs so much more at any scale but the finest that is dusty."""
 _FOUND_ALREADY = 0.2
 """A coarse mark is dropped if this share of it was found at finer scales, which outline it better."""
-_NIGHT, _MOST_ROUND = 0.3, 0.9
+_NIGHT, _MOST_AT_NIGHT, _FEWEST_HAIRS = 0.3, 0.7, 0.08
+"""Marks may be stars if this share of them is light on a ground so dark, and fewer than this of those are long."""
 
 
 class VisibleMarks(NamedTuple):
@@ -27,41 +41,64 @@ class VisibleMarks(NamedTuple):
     confidence: float
     doubt: str | None = None
     """Why the marks should be left, to follow "because"."""
+    passed_over: Sequence[Mark] = ()
+    """Likely marks that are not among those, where they are the greater part of the damage."""
 
 
 def visible_marks(y: Tensor, white: int | None, device: torch.device) -> VisibleMarks:
-    """Every photograph has a few details that look like dust, so a scale counts only if it shows enough sure marks."""
+    """Every photograph has a few details that look like dust, so some scale must show enough sure marks."""
     size = tuple(y.shape[1:])
     factors = [2**level for level in range(1 + max(0, int(math.log2(max(size) / _COARSEST_SIDE))))]
     scales = [_marks(y, factor, white, device) for factor in factors]
-    weights = [_evidence(marks, math.prod(size) / factor**2) for marks, factor in zip(scales, factors, strict=True)]
+    weights = [_evidence(marks, size, factor) for marks, factor in zip(scales, factors, strict=True)]
     most = max(weights)
     confidence, sure = most / (1 + most), [mark for mark in scales[weights.index(most)] if mark.strength >= _SURE]
-    if most < 0.5:
+    if most < _WORTH_A_WORD:
         return VisibleMarks([], confidence)
     if _may_be_stars(sure):
         return VisibleMarks(sure, min(confidence, 0.5), "they could as well be stars or distant lights")
     if most < 1:
         return VisibleMarks(sure, confidence, "so few could as well be a part of the picture")
     found, taken = [], np.zeros(size, bool)
-    for marks, weight in zip(scales, weights, strict=True):
-        least = _SUSPECT if weight >= 1 and marks[0].factor == 1 else _SURE
-        for mark in (mark for mark in marks if mark.strength >= least):
+    own = next(marks for marks, weight in zip(scales, weights, strict=True) if weight >= 1)
+    usual = float(np.quantile([mark.energy for mark in own if mark.strength > _SURE], _USUAL))
+    for marks in scales:
+        for mark in (
+            mark
+            for mark in marks
+            if mark.strength >= _needed(mark, usual, max(size)) + _OTHER_SCALE * (marks is not own)
+        ):
             if taken[place := mark.at_full_size(size)].mean() < _FOUND_ALREADY:
                 taken[place] = True
                 found.append(mark)
-    return VisibleMarks(found, confidence)
+    rest = [mark for mark in own if mark.strength > _CRACK and taken[mark.at_full_size(size)].mean() < _FOUND_ALREADY]
+    greater = sum(mark.energy for mark in rest) > sum(mark.energy for mark in found)
+    return VisibleMarks(found, confidence, passed_over=rest if greater else ())
 
 
-def _evidence(marks: list[Mark], pixels: float) -> float:
-    total = sum(max(0, mark.strength - _SURE) for mark in marks if mark.counts)
-    return total / (_DUSTY * math.sqrt(max(pixels / 1e6, 0.1)))
+def _needed(mark: Mark, usual: float, side: int) -> float:
+    """A mark amid detail, or far bolder than the scan's others, is often a highlight, and its fill does most harm."""
+    doublings = math.log2(max(1, mark.energy / max(usual, 1e-6)))
+    most = _CRACK if mark.length * mark.factor > _LONG * side else _BEYOND_DOUBT
+    return min(most, float(np.interp(mark.clutter, _CLUTTER, (_SUSPECT, _CERTAIN))) + doublings)
+
+
+def _evidence(marks: list[Mark], size: tuple[int, ...], factor: int) -> float:
+    """1 is enough. Dust falls all over, while spray or daisies keep to their part, so each cell's say is limited."""
+    cells, sides = np.zeros((_CELLS, _CELLS)), np.array(size)[:, None] / factor
+    for mark in (mark for mark in marks if mark.strength > _SURE):
+        rows, columns = (mark.pixels * _CELLS // sides).astype(int)
+        np.add.at(cells, (rows, columns), (mark.strength - _SURE) * max(1, mark.length / _SPECK) / len(rows))
+    # Details that look like dust grow in number with the pixels, and dust does not.
+    area = sides.prod() / _TUNED_PIXELS
+    return float(np.minimum(cells / max(1, math.sqrt(area), area / 4), _MOST_PER_CELL).sum()) / _DUSTY
 
 
 def _may_be_stars(marks: list[Mark]) -> bool:
     """Dust falls anywhere, and some of it is hairs."""
-    starlike = sum(mark.ground < _NIGHT and mark.length < 3 * mark.width + 3 for mark in marks)
-    return starlike > _MOST_ROUND * len(marks)
+    lights = [mark for mark in marks if mark.ground < _NIGHT and mark.contrast > 0]
+    hairs = sum(mark.length > 4 * mark.width + 6 for mark in lights)
+    return len(lights) > _MOST_AT_NIGHT * len(marks) and hairs < _FEWEST_HAIRS * len(lights)
 
 
 def _marks(y: Tensor, factor: int, white: int | None, device: torch.device) -> list[Mark]:
