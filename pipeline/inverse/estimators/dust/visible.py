@@ -28,7 +28,7 @@ _USUAL, _BEYOND_DOUBT = 0.9, 5.0
 """It needs 1 more for each doubling of its energy past this quantile of the scan's marks, up to this in all."""
 _LONG, _CRACK = 0.1, 2.0
 """A crack is bold by its length alone. Past this share of the picture's longer side, a mark needs this at most."""
-_OTHER_SCALE = 1.5
+_OTHER_SCALE = 2.5
 """It needs so much more at any scale but the finest that is dusty."""
 _FOUND_ALREADY = 0.2
 """A coarse mark is dropped if this share of it was found at finer scales, which outline it better."""
