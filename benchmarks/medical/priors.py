@@ -7,7 +7,7 @@ import numpy as np
 import pipeline
 from benchmarks.medical.scans import SCANS
 
-STEPS = {"ct": 2500, "mri": 1000}
+STEPS = 2500
 RECIPE = {
     "patches": True,
     "size": 38,
@@ -28,7 +28,5 @@ def trained(name: str, data: Path, output: Path) -> str:
     for index in scan.train:
         image = low + (high - low) * scan.reduced(scan.full_size(data, index))
         np.save(folder / f"{index:02}.npy", image.astype(np.float32))
-    pipeline.train(
-        pipeline.TrainConfig(input=folder, name=f"medical-{name}", range=scan.range, steps=STEPS[name], **RECIPE)
-    )
+    pipeline.train(pipeline.TrainConfig(input=folder, name=f"medical-{name}", range=scan.range, steps=STEPS, **RECIPE))
     return f"models:/medical-{name}@champion"

@@ -1,6 +1,7 @@
 """Running `scorepipe restore` on some pictures, and the rows of the table that each part gives."""
 
 import json
+import os
 import resource
 import subprocess
 import sys
@@ -51,14 +52,18 @@ def restored(pictures, *keys):
             scans.mkdir()
             for name, picture in pictures.items():
                 Image.fromarray(picture).save(scans / name, "PNG", compress_level=1)
-        # In one process, so that the time is all its own.
+        # In one process and on one core, so that the time is all its own.
         command = [f"input={scans}", f"output={output}", "previews=none", "engine=inline", *keys]
         before = _children_seconds()
-        subprocess.run([sys.executable, RESTORE, *command], check=True, stdout=sys.stderr)
+        subprocess.run([sys.executable, RESTORE, *command], check=True, stdout=sys.stderr, preexec_fn=_on_one_core)
         seconds = _children_seconds() - before
         rows = pq.read_table(output / "results", columns=["id", "image", "details"]).to_pylist()
         copies = {row["id"]: np.array(Image.open(output / row["image"]["path"])) for row in rows}
     return Run(copies, {row["id"]: json.loads(row["details"]) for row in rows}, seconds / len(rows))
+
+
+def _on_one_core():
+    os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
 
 
 def _children_seconds():
