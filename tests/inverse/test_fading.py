@@ -111,6 +111,20 @@ def test_masked_and_clipped_pixels_are_no_evidence():
     assert difference(undone(scan, found(marked, mask=observed)), undone(scan, found(scan))) < 2
 
 
+@pytest.mark.parametrize("speck", [(12, 10, 10), (250, 250, 248)], ids=["slide", "print"])
+def test_dust_is_not_taken_for_the_pictures_blacks_or_whites(speck):
+    dusty = faded(MOTORCYCLE)
+    for row, column in np.random.default_rng(0).integers(10, 240, (12, 2)):
+        dusty[row : row + 2, column : column + 2] = speck
+    scan = faded(MOTORCYCLE)
+    assert difference(undone(scan, found(dusty)), MOTORCYCLE) < difference(scan, MOTORCYCLE) / 2
+
+
+def test_brown_subject_that_fills_the_frame_is_left():
+    cat = data.chelsea()
+    assert np.array_equal(undone(cat, found(cat)), cat)
+
+
 @pytest.mark.parametrize(
     ("dtype", "top", "white"), [("u2", 65535, None), ("u2", 4095, 4095), ("f4", 1, None), ("f8", 1, None)]
 )

@@ -1,8 +1,9 @@
 """Statistics of a picture's colours, from which the network judges its dyes.
 
-The picture is given as pairs of neighbouring pixels, (B, 3, 2, N) on [0, 1]. Three kinds of evidence are drawn from
-them. Blacks and whites should be neutral. Shading changes each dye's density alike under light of any colour, so edges
-show how much of each dye is left. And a monochrome print's colour is a function of its brightness.
+The picture is given as pairs of neighbouring pixels (B, 3, 2, N), and as the least and greatest values in its tiles
+(B, 3, 2, T), on [0, 1]. Three kinds of evidence are drawn from them. Blacks and whites should be neutral. Shading
+changes each dye's density alike under light of any colour, so edges show how much of each dye is left. And a monochrome
+print's colour is a function of its brightness.
 """
 
 from itertools import pairwise
@@ -13,6 +14,8 @@ import numpy as np
 _LEVELS = (0.001, 0.01, 0.04, 0.12, 0.3, 0.5, 0.7, 0.88, 0.96, 0.99, 0.999)
 _ZONES = (0, 0.015, 0.08, 0.25, 0.5, 0.75, 0.92, 0.985, 1)
 """Tonal zones, as shares of the pixels in order of brightness."""
+_RANKS = (0, 0.02, 0.08, 0.25, 0.5)
+"""Shares of the tiles, from the one with the most extreme value."""
 _OPPONENT = np.array([[1 / 3, 1 / 3, 1 / 3], [1, -1, 0], [0, -1, 1]], np.float32)
 _HUES = np.array([[1, -1, 0], [0, -1, 1], [1, 0, -1], [0.5, -1, 0.5]], np.float32)
 _NARROWEST = 0.02
@@ -27,7 +30,7 @@ class Description(NamedTuple):
     """(B,): nine pixels in ten lie this near to a toned monochrome print's colours, as a share of the tonal range."""
 
 
-def describe(pairs: np.ndarray) -> Description:
+def describe(pairs: np.ndarray, extremes: np.ndarray) -> Description:
     levels = _quantiles(pairs.reshape(len(pairs), 3, -1), _LEVELS)
     low = levels[..., 1:2]
     span = np.maximum(levels[..., -2:-1] - low, _NARROWEST)
@@ -43,6 +46,7 @@ def describe(pairs: np.ndarray) -> Description:
         *_zones(stretched, other, low, span),
         *_edges(first, second),
         *departures,
+        *_extremes(extremes, levels),
     ]
     features = np.concatenate([each.reshape(len(pairs), -1) for each in groups], axis=1)
     return Description(features.astype(np.float32), np.concatenate([low, low + span], axis=2), colourfulness)
@@ -50,6 +54,19 @@ def describe(pairs: np.ndarray) -> Description:
 
 def _quantiles(values: np.ndarray, levels: tuple[float, ...]) -> np.ndarray:
     return np.sort(values)[..., (np.array(levels) * values.shape[-1]).astype(int)]
+
+
+def _extremes(extremes: np.ndarray, levels: np.ndarray) -> list[np.ndarray]:
+    """The deepest shadows and the brightest glints, and the densities of other tones above the film's clearest part.
+
+    These are nearer to neutral than any percentile of a thumbnail. Several ranks are given, as dust may hold the first.
+    """
+    blacks = _quantiles(extremes[:, :, 0], _RANKS)
+    whites = -_quantiles(-extremes[:, :, 1], _RANKS)
+    tones = np.concatenate([blacks, levels[..., [2, 5, 8]]], axis=2)
+    densities = np.log((whites[..., 1:2] + 0.02) / (tones + 0.02)).clip(0)
+    gaps = [np.log(np.abs(np.diff(each)) + 0.004) for each in (blacks, whites)]
+    return [_OPPONENT @ each for each in (blacks, whites, np.log(densities + 0.1), *gaps)]
 
 
 def _zones(stretched: np.ndarray, other: np.ndarray, low: np.ndarray, span: np.ndarray) -> list[np.ndarray]:

@@ -8,17 +8,14 @@ from pipeline.inverse.estimators.base import Damage, Estimate, Finding
 from pipeline.inverse.estimators.fading.curves import DYES, whole_curve
 from pipeline.inverse.estimators.fading.features import describe
 from pipeline.inverse.estimators.fading.network import FADED, shipped_network
-from pipeline.inverse.estimators.fading.sample import sample_pairs
+from pipeline.inverse.estimators.fading.sample import sample
 
-_SUSPECTED, _SURE = 0.6, 0.9
+_THRESHOLDS = 0.6, 0.85
 """The probabilities above which fading is reported, and repaired."""
-_FLAT, _SURE_IF_FLAT = 0.6, 0.8
+_FLAT, _THRESHOLDS_IF_FLAT = 0.6, (0.5, 0.8)
 """Few sound photographs span less of the scale than this in every channel, so less proof is asked of those."""
 _TONED, _CERTAIN = 0.08, 0.98
 """Below this colourfulness a picture is repaired only at this probability, and below half of it never."""
-_FILM = np.array([[1.11], [1.055], [1.12]])
-"""The network learnt from digital photographs, and leaves film pale and a little purple. These powers, chosen on the
-film scans of BSDS500, make up for that."""
 _CAST = "a colour cast that may come from faded dyes"
 _POINTS = 9
 _FAINTEST = 16 / 255
@@ -31,21 +28,22 @@ _NOTABLE = 0.08
 
 def find_fading(y: Tensor, damage: Damage) -> Estimate | None:
     """Judge a picture (C, H, W) in its own depth. None unless it is in colour, and its dyes seem to have faded."""
-    if len(y) != len(DYES) or (pairs := sample_pairs(y, _observed(y, damage), damage.white)) is None:
+    if len(y) != len(DYES) or (sampled := sample(y, _observed(y, damage), damage.white)) is None:
         return None
-    description, network = describe(pairs[None]), shipped_network(damage.device)
+    description, network = describe(*(each[None] for each in sampled)), shipped_network(damage.device)
     features, ends = (torch.from_numpy(each).to(damage.device) for each in description[:2])
     confidence = network.classify(features).softmax(dim=1)[0, FADED].item()
-    if confidence < _SUSPECTED:
+    suspected, sure = _THRESHOLDS_IF_FLAT if np.diff(description.ends).max() < _FLAT else _THRESHOLDS
+    if confidence < suspected:
         return None
     if description.colourfulness[0] < (_TONED if confidence < _CERTAIN else _TONED / 2):
         finding = Finding(_CAST, left="the picture has so little other colour that it may be a toned monochrome print")
-    elif confidence < (_SURE_IF_FLAT if np.diff(description.ends).max() < _FLAT else _SURE):
+    elif confidence < sure:
         finding = Finding(_CAST, left="it may also be the scene's own light or colour")
     else:
         scanned = ends[..., :1] + ends.diff() * torch.linspace(0, 1, _POINTS, dtype=ends.dtype, device=damage.device)
         restored = network.restore(features, ends, scanned).clamp_min(0)
-        finding = _finding(scanned[0].cpu().double().numpy(), restored[0].cpu().numpy() ** _FILM)
+        finding = _finding(scanned[0].cpu().double().numpy(), restored[0].cpu().double().numpy())
     return Estimate(damage.noting("fading", finding), confidence)
 
 

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 WEIGHTS = Path(__file__).with_name("weights.safetensors")
 SOUND, FADED, MONOCHROME = range(3)
-_FEATURES, _WIDTH, _DEGREE = 280, 160, 4
+_FEATURES, _OF_THUMBNAIL, _DEGREE = 358, 280, 4
 
 
 class FadingNetwork(nn.Module):
-    """Two perceptrons on the features of `describe`. `scripts/train_fading.py` trains them."""
+    """Three perceptrons on the features of `describe`. `scripts/train_fading.py` trains them."""
 
     mean: Tensor
     std: Tensor
@@ -23,11 +23,17 @@ class FadingNetwork(nn.Module):
         super().__init__()
         self.register_buffer("mean", torch.zeros(_FEATURES))
         self.register_buffer("std", torch.ones(_FEATURES))
-        self.classifier, self.regressor = _perceptron(3), _perceptron(4 * (_DEGREE + 1) + 1)
+        self.judges = nn.ModuleList([_perceptron(_FEATURES, 160, 3), _perceptron(_OF_THUMBNAIL, 128, 3)])
+        self.regressor = _perceptron(_FEATURES, 192, 4 * (_DEGREE + 1) + 1)
+
+    def opinions(self, features: Tensor) -> Tensor:
+        """Each judge's logits (B, 3, 2). The second does not see the extremes, so one speck cannot mislead both."""
+        standard = self._standard(features)
+        return torch.stack([self.judges[0](standard), self.judges[1](standard[:, :_OF_THUMBNAIL])], dim=2)
 
     def classify(self, features: Tensor) -> Tensor:
         """The logits (B, 3) of `SOUND`, `FADED` and `MONOCHROME`."""
-        return self.classifier(self._standard(features))
+        return self.opinions(features).mean(dim=2)
 
     def restore(self, features: Tensor, ends: Tensor, values: Tensor) -> Tensor:
         """What `values` (B, 3, N), which lie between `ends` (B, 3, 2), were before the picture faded.
@@ -48,9 +54,9 @@ class FadingNetwork(nn.Module):
         return ((features - self.mean) / self.std).clamp(-6, 6)
 
 
-def _perceptron(outputs: int) -> nn.Module:
-    hidden = [nn.Linear(_FEATURES, _WIDTH), nn.SiLU(), nn.Linear(_WIDTH, _WIDTH), nn.SiLU()]
-    return nn.Sequential(*hidden, nn.Linear(_WIDTH, outputs))
+def _perceptron(inputs: int, width: int, outputs: int) -> nn.Module:
+    hidden = [nn.Linear(inputs, width), nn.SiLU(), nn.Linear(width, width), nn.SiLU()]
+    return nn.Sequential(*hidden, nn.Linear(width, outputs))
 
 
 @cache
