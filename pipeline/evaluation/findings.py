@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.data.results.store import RowStore
-from pipeline.evaluation.account import Tally
+from pipeline.evaluation.account import Tally, noise_was_estimated
 from pipeline.evaluation.metrics import mean_and_interval
 from pipeline.evaluation.report.render import Group
 from pipeline.inverse.diagnostics import OTHER_SIZE, POOR_FIT, TOO_FAINT
@@ -40,6 +40,7 @@ LABELS = {
 LISTED_FAILURES = 200
 MAX_GROUPS = 24
 WORST = 6
+_UNNAMED = ("kind", "spectrum", "coarse", "by_brightness", "by_region")
 _ROW_METRICS = ("psnr", "measurement_psnr", "ssim", "residual", "estimated_noise", "coverage", "interval_width")
 
 Row = dict[str, Any]
@@ -74,12 +75,12 @@ class ResultStats:
 def _words(settings: Mapping[str, Any]) -> str:
     if "operators" in settings:
         return " then ".join(map(_words, settings["operators"]))
-    given = ", ".join(f"{key} {value}" for key, value in settings.items() if key not in ("kind", "spectrum"))
+    given = ", ".join(f"{key} {value}" for key, value in settings.items() if key not in _UNNAMED)
     return f"{settings['kind']} ({given})" if given else settings["kind"]
 
 
 def _group(details: Mapping[str, Any]) -> str:
-    noise = f"{details['noise']['kind']}, estimated" if "estimated_noise" in details else _words(details["noise"])
+    noise = f"{details['noise']['kind']}, estimated" if noise_was_estimated(details) else _words(details["noise"])
     return f"{_words(details['operator'])}; {noise}"
 
 

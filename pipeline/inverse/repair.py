@@ -23,8 +23,7 @@ from pipeline.inverse.estimators.blur import suggested_sigma
 from pipeline.inverse.estimators.dust.grain import add_grain_to_fills
 from pipeline.inverse.estimators.fading import find_fading, undo_fading
 from pipeline.inverse.noise import Gaussian, Noise
-from pipeline.inverse.operators import Blur, Chain, Downsample
-from pipeline.inverse.operators.blur import before_mask
+from pipeline.inverse.operators import Blur, Chain, Downsample, Mask
 from pipeline.inverse.problem import Problem
 from pipeline.units import UNIT, ValueRange
 
@@ -88,10 +87,12 @@ class Treatment:
     def finish(self, picture: Tensor, seed: int, row_id: str | int) -> None:
         """The last steps, in place on the whole result (C, H, W), which is on the CPU and in its own depth."""
         observed = self.damage.tensors.get("mask")
-        grainy = "dust" in self.kinds or self.grain_kept
-        if grainy and observed is not None and observed.shape == picture.shape[1:]:
-            grain_seed = int(row_generator(seed, row_id, "grain").integers(2**31))
-            add_grain_to_fills(picture, observed.bool(), self.damage.white, grain_seed)
+        if ("dust" in self.kinds or self.grain_kept) and observed is not None:
+            if (factor := picture.shape[1] // len(observed)) > 1:
+                observed = observed.repeat_interleave(factor, dim=0).repeat_interleave(factor, dim=1)
+            if observed.shape == picture.shape[1:]:
+                grain_seed = int(row_generator(seed, row_id, "grain").integers(2**31))
+                add_grain_to_fills(picture, observed.bool(), self.damage.white, grain_seed)
         if "fading" in self.kinds and (found := find_fading(picture, self.damage)):
             self.damage, self.confidences["fading"] = found
             undo_fading(picture, self.damage.findings["fading"], self.damage.white)
@@ -104,12 +105,17 @@ class Treatment:
 
     def record(self, flags: list[str]) -> dict[str, Any]:
         """For `details`, with the solver's own flags."""
-        findings, found = self.damage.findings.values(), self.damage.findings.items()
-        left, risky = any(each.left for each in findings), any(each.risk for each in findings)
+        found = dict(self.damage.findings)
+        if "noise" in found and not self.denoises():
+            found["noise"] = replace(found["noise"], risk=None)
+        if self.grain_kept == 1 and whole_operator(self.damage).copies_pixels():
+            # Every observed pixel was put back, however far the solver had moved it.
+            flags = [flag for flag in flags if flag != POOR_FIT]
+        left, risky = any(each.left for each in found.values()), any(each.risk for each in found.values())
         sigma = suggested_sigma(self.y, self.damage) if POOR_FIT in flags and self._states_soft_focus() else None
         return {
             **({"confidence": self.confidences} if self.confidences else {}),
-            **({"found": {kind: _record(finding) for kind, finding in found}} if found else {}),
+            **({"found": {kind: _record(finding) for kind, finding in found.items()}} if found else {}),
             **({"grain_kept": self.grain_kept} if self.grain_kept and self.noise != NO_NOISE else {}),
             **({} if sigma is None else {"suggested_sigma": sigma}),
             "flags": flags + [DAMAGE_LEFT] * left + [DETAIL_AT_RISK] * risky,
@@ -196,6 +202,10 @@ def _estimated(y: Tensor, stated: Damage, kinds: set[str]) -> tuple[Damage, dict
 
 def shows_the_picture(damage: Damage) -> bool:
     """Whether the measurement shows what the result does, place for place and in every channel alike."""
-    operator, zero = before_mask(whole_operator(damage)), torch.zeros(1)
+    operator, zero = whole_operator(damage), torch.zeros(1)
+    steps = operator.operators if isinstance(operator, Chain) else (operator,)
     tensors = {name: values[None] for name, values in damage.tensors.items()}
-    return operator.copies_pixels() or operator.frequency_response(tensors, zero, zero) is not None
+    return operator.copies_pixels() or all(
+        isinstance(each, Blur) or each.frequency_response(tensors, zero, zero) is not None
+        for each in (steps[:-1] if type(steps[-1]) is Mask else steps)
+    )

@@ -183,6 +183,7 @@ def test_copy_is_the_original_through_the_recorded_curves(tmp_path):
     assert np.array_equal(copy, undone(scan, Finding("", recorded)))
     assert difference(copy, MOTORCYCLE) < difference(scan, MOTORCYCLE) / 2
     assert np.array_equal(sound, MOTORCYCLE)
+    assert b"fading_curves" in (tmp_path / "out/images/faded.png.png").read_bytes()
 
 
 def test_real_sepia_prints_are_left(real_data):

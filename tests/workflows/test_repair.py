@@ -27,7 +27,7 @@ def white_is_dust(monkeypatch):
     """These tests are about what becomes of a finding, so what is dust must be beyond doubt."""
 
     def find(y, damage):
-        marks = (to_floats(y) == 1).all(dim=0)
+        marks = (to_floats(y, damage.white) == 1).all(dim=0)
         if "mask" in damage.tensors or not marks.any():
             return None
         finding = Finding("a speck", {"share": float(marks.float().mean())})
@@ -118,13 +118,13 @@ def test_a_file_of_several_pages_has_a_mask_of_as_many(tmp_path):
     restore(tmp_path / "scans", tmp_path / "out", repair="dust")
     mask = tmp_path / "out/masks/a.tif.tif"
     np.testing.assert_array_equal(tifffile.imread(mask, key=[0, 1]), [mask_of(), mask_of(SPECK)])
-    assert not is_edited(mask.read_bytes())
+    assert not is_edited(mask.read_bytes(), "a.tif.tif")
     assert details(tmp_path / "out")["a.tif"]["found"]["dust"]["words"] == "a speck"
 
 
 def test_keep_grain_leaves_that_share_and_the_run_ends_in_plain_sentences(scans, tmp_path):
     text = str(restore(scans / "c.png", tmp_path / "none"))
-    assert "Removed grain from the image (typically" in text
+    assert "Removed grain from the image (about" in text
     assert "repair=all also finds" in text
     assert "residual" not in text
     restore(scans / "c.png", tmp_path / "some", keep_grain=0.3)
@@ -141,7 +141,7 @@ def test_damage_that_is_left_or_risky_is_flagged_and_explained(scans, tmp_path, 
     assert "Damage was seen and left in c.png: camera shake, because no kernel fits it." in str(summary)
     (row,) = listed(tmp_path / "out/files.csv")
     assert (row["flags"], row["repairs"], row["changed"]) == ("damage_seen_and_left", "", "0.0")
-    assert row["account"] == "Found camera shake, and left it, because no kernel fits it."
+    assert row["account"] == "Found and left camera shake, because no kernel fits it."
 
 
 def test_enlarge_is_the_same_job_as_downsample(scans, tmp_path):

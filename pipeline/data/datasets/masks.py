@@ -1,7 +1,7 @@
 """An archive's masks, which are white where an image is damaged, or transparent where the damage was erased."""
 
 from collections.abc import Iterator
-from functools import reduce
+from functools import partial, reduce
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -32,26 +32,33 @@ class _Mask(NamedTuple):
 
 
 def with_masks(
-    content: bytes, mask: bytes | None, check: CheckSize = check_size
+    content: bytes, mask: bytes | None, check: CheckSize = check_size, edited: bool = False
 ) -> Iterator[tuple[Page, np.ndarray | None]]:
-    """Each page, and where it is undamaged. A mask of one page serves them all."""
-    masks = _masks(mask, check) if mask is not None else iter([None])
+    """Each page, and where it is undamaged. A mask of one page serves them all.
+
+    A mask that was `edited` from a found one keeps that one's meaning: it has a page for each of the file's, and what
+    an eraser removed from it is no damage.
+    """
+    masks = _masks(mask, check, edited) if mask is not None else iter([None])
     ahead = list(islice(masks, 2))
-    shared, observed = len(ahead) == 1, None
+    shared, observed = len(ahead) == 1 and not edited, None
     for number, page in enumerate(decode_pages(content, check), start=1):
         if number == 1 or not shared:
             if (own := ahead.pop(0) if ahead else next(masks, _NO_MORE)) is _NO_MORE:
-                raise BadRow(f"its mask has no page {number}. Give it one page, or one for each")
-            observed = None if own is None else _undamaged(own, page)
+                remedy = "Save it as a TIFF with all its pages" if edited else "Give it one page, or one for each"
+                raise BadRow(f"its mask has no page {number}. {remedy}")
+            observed = None if own is None else _undamaged(own, page, edited)
             del own
         if observed is not None:
             _check_size(observed, page)
         yield page, None if observed is None or observed.all() else observed
+    if edited and (ahead or next(masks, None)):
+        raise BadRow("its mask has more pages than the image. Flatten its layers, and save it again")
 
 
-def _masks(content: bytes, check: CheckSize) -> Iterator[_Mask]:
+def _masks(content: bytes, check: CheckSize, edited: bool) -> Iterator[_Mask]:
     try:
-        yield from map(_mask, decode_pages(content, check))
+        yield from map(partial(_mask, edited=edited), decode_pages(content, check))
     except BadRow as error:
         raise BadRow(f"its mask cannot be used: {error}") from error
 
@@ -71,23 +78,24 @@ def _sample(page: Page) -> np.ndarray:
     return to_floats(reduce(np.maximum, _on_grid(page.pixels)))
 
 
-def _mask(page: Page) -> _Mask:
+def _mask(page: Page, edited: bool) -> _Mask:
     white, opaque, fault = to_floats(reduce(np.maximum, page.pixels)), None, None
     if page.extra is not None and page.kinds[0]:
         white *= to_floats(page.extra[0])
         opaque = page.extra[0] >= white_of(page.extra) / 2
     unmarked = white < 0.5
-    if unmarked.all() and (white.any() or (page.extra is not None and np.ptp(page.extra[0]))):
+    layered = page.extra is not None and np.ptp(page.extra[0])
+    if unmarked.all() and (white.any() and not layered if edited else white.any() or layered):
         fault = "its marks are dark, and only white marks damage. Make them 255 in 8 bits"
     elif np.mean((white > 0.2) & (white < 0.8)) > _MOST_GREY:
         fault = _ON_PICTURE
     return _Mask(unmarked, None if opaque is None or opaque.all() else opaque, _sample(page), fault)
 
 
-def _undamaged(mask: _Mask, page: Page) -> np.ndarray:
+def _undamaged(mask: _Mask, page: Page, edited: bool) -> np.ndarray:
     _check_size(mask.unmarked, page)
     picture = _sample(page)
-    if mask.opaque is not None and _is_erased(mask.sample, _on_grid(mask.opaque), picture):
+    if mask.opaque is not None and not edited and _is_erased(mask.sample, _on_grid(mask.opaque), picture):
         undamaged, fault = mask.opaque, None
         inverted = "it is transparent nearly all over, and that marks the damage. Erase only the damage"
     else:

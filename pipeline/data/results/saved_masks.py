@@ -1,7 +1,7 @@
 """The masks of the dust that a job found, which a person may edit.
 
-Each ends with a checksum of itself, which no editor keeps true. So the file alone tells whether it was edited, whatever
-became of the job that wrote it.
+Each ends with a checksum of its content and its name, which neither an editor nor a copy over another mask keeps true.
+So the file alone tells whether it was edited, whatever became of the job that wrote it.
 """
 
 import hashlib
@@ -17,7 +17,7 @@ from pipeline.data.storage.location import Location
 from pipeline.errors import BadRow
 
 MASKS = "masks"
-_PNG, _PNG_END = b"\x89PNG", b"\0\0\0\0IEND\xae\x42\x60\x82"
+_PNG_END = b"\0\0\0\0IEND\xae\x42\x60\x82"
 
 
 def mask_names(scan_id: str) -> tuple[str, str]:
@@ -25,17 +25,18 @@ def mask_names(scan_id: str) -> tuple[str, str]:
     return restored_stem(scan_id) + ".png", restored_stem(scan_id) + ".tif"
 
 
-def _seal(body: bytes) -> bytes:
+def _seal(body: bytes, name: str) -> bytes:
     """The end of a PNG file, with a text chunk before it. After a TIFF's last page, readers pass over both."""
-    chunk = b"tEXtscorepipe\0" + hashlib.sha256(body).hexdigest().encode()
+    chunk = b"tEXtscorepipe\0" + hashlib.sha256(body + name.encode(errors="backslashreplace")).hexdigest().encode()
     return (len(chunk) - 4).to_bytes(4) + chunk + zlib.crc32(chunk).to_bytes(4) + _PNG_END
 
 
-_SEAL_BYTES = len(_seal(b""))
+_SEAL_BYTES = len(_seal(b"", ""))
 
 
-def is_edited(content: bytes) -> bool:
-    return content[-_SEAL_BYTES:] != _seal(content[:-_SEAL_BYTES])
+def is_edited(content: bytes, name: str) -> bool:
+    """`name` is its path below the folder of masks."""
+    return content[-_SEAL_BYTES:] != _seal(content[:-_SEAL_BYTES], name)
 
 
 class FoundMask:
@@ -53,7 +54,9 @@ class FoundMask:
         Image.fromarray(marks).save(file, "PNG", compress_type=zlib.Z_RLE)
         self._pages.append(file.getvalue())
 
-    def content(self) -> bytes:
+    def file(self, scan_id: str) -> tuple[str, bytes]:
+        """Its name and its content."""
+        name = mask_names(scan_id)[len(self._pages) > 1]
         if len(self._pages) == 1:
             body = self._pages[0].removesuffix(_PNG_END)
         else:
@@ -63,21 +66,20 @@ class FoundMask:
                 for page in self._pages:
                     tiff.write(np.asarray(PngImageFile(io.BytesIO(page))), compression="zlib", metadata=None)
             body = file.getvalue()
-        return body + _seal(body)
+        return name, body + _seal(body, name)
 
 
 def save_mask(output: Location, scan_id: str, found: FoundMask | None) -> str | None:
     """Replace the mask that was found before by this one, or by none. Gives its path, unless one was edited."""
-    files = [output / MASKS / name for name in mask_names(scan_id)]
-    earlier = {file: is_edited(file.read()) for file in files if file.is_file()}
-    content = found.content() if found and not any(earlier.values()) else None
-    own = content and files[not content.startswith(_PNG)]
-    for file in (file for file, edited in earlier.items() if not edited and file != own):
-        file.discard()
-    if not (content and own):
+    files = {name: output / MASKS / name for name in mask_names(scan_id)}
+    earlier = {name: is_edited(file.read(), name) for name, file in files.items() if file.is_file()}
+    own, content = found.file(scan_id) if found and not any(earlier.values()) else (None, b"")
+    for name in (name for name, edited in earlier.items() if not edited and name != own):
+        files[name].discard()
+    if own is None:
         return None
     try:
-        own.write(content)
+        files[own].write(content)
     except (FileExistsError, NotADirectoryError, IsADirectoryError) as error:
-        raise BadRow(f"a file or folder is in the way of its mask, {own}. Move that away") from error
-    return own.path.removeprefix(output.path).lstrip("/")
+        raise BadRow(f"a file or folder is in the way of its mask, {files[own]}. Move that away") from error
+    return f"{MASKS}/{own}"

@@ -57,7 +57,8 @@ class FolderReader:
         mask = _content(self.masks / scan.mask) if self.masks and scan.mask else None
         if self.saved_masks and scan.saved_mask:
             with suppress(FileNotFoundError):
-                mask = saved if is_edited(saved := read_image(self.saved_masks / scan.saved_mask)) else None
+                saved = read_image(self.saved_masks / scan.saved_mask)
+                mask = saved if is_edited(saved, scan.saved_mask) else None
         sidecar = _content(self.root / scan.sidecar) if scan.sidecar else None
         digest = hashlib.sha256(content)
         sha256 = digest.hexdigest()

@@ -19,7 +19,7 @@ from pipeline.data.results.saved_masks import MASKS, FoundMask, save_mask
 from pipeline.data.results.stamps import stamp_of
 from pipeline.data.results.std_map import spread_map
 from pipeline.errors import BadRow
-from pipeline.evaluation.account import repaired_kinds
+from pipeline.evaluation.account import account, of_pages, repaired_kinds
 from pipeline.evaluation.review.previews import amount_changed, over_own_white
 from pipeline.inference.engine.worker import OverlappingTask, Record, WorkerContext
 from pipeline.inference.tasks.copy_writer import CopyWriter, Source
@@ -65,7 +65,8 @@ class RestoreFilesTask(OverlappingTask):
             )
             masked = mask is not None
             with ExitStack() as held:
-                pages = _one_ahead(with_masks(content, mask, partial(self._admit, restorer, held)))
+                admit, edited = partial(self._admit, restorer, held), masked and bool(row.scan.saved_mask)
+                pages = _one_ahead(with_masks(content, mask, admit, edited))
                 del content, mask
                 try:
                     results.append(self._restore(row, source, pages, masked, restorer, own))
@@ -120,8 +121,6 @@ class RestoreFilesTask(OverlappingTask):
         mask = {"path": f"{MASKS}/{edited}", "edited": True} if edited else None
         if (found or row.scan.earlier is not None) and (saved := save_mask(self.copies.output, row.id, found)):
             mask = {"path": saved}
-        # Of each kind of damage, the record has that of the first page that shows it.
-        findings = {kind: each for page in reversed(page_details) for kind, each in page.get("found", {}).items()}
         if spreads:
             page_details[0]["spread"] |= self.copies.write_spread(row.scan, spreads)
         details = page_details[0] | {
@@ -129,7 +128,7 @@ class RestoreFilesTask(OverlappingTask):
             "pixels": sum(each["pixels"] for each in page_details),
             "changed": max(each["changed"] for each in page_details),
             "flags": sorted({flag for each in page_details for flag in each["flags"]}),
-            **({"found": findings} if findings else {}),
+            **(of_pages(page_details) if len(page_details) > 1 else {}),
             **({"mask": mask} if mask else {}),
             "seed": restorer.seed,
             "bytes": len(copy.content),
@@ -155,6 +154,10 @@ class RestoreFilesTask(OverlappingTask):
         settings = {key: details[key] for key in ("solver", "operator", "noise", "flags")}
         settings |= {key: details[key] for key in ("grain_kept",) if key in details}
         settings |= {"repaired": repaired} if (repaired := repaired_kinds(details)) else {}
+        if found := details.get("found"):
+            settings["account"] = account(details)
+            # The prior has no part in undoing fading, and these curves can be inverted.
+            settings |= {"fading_curves": found["fading"]["curves"]} if "curves" in found.get("fading", {}) else {}
         settings |= {"strength": restorer.strength, "samples": restorer.samples, "seed": restorer.seed}
         record = json.dumps({"model": self.results.model, **settings})
         return f"Restored by scorepipe {__version__} with a diffusion prior, which can invent detail. {record}"

@@ -122,9 +122,13 @@ class ImageRestorer:
         y, repair = torch.from_numpy(pixels), Repair(self.repair, self.strength, self.keep_grain, self.estimators)
         operator = whole_operator(stated)
         observed = stated.tensors["mask"].numpy() if "mask" in stated.tensors else None
-        if self.noise is None and operator.linear() and (found := white_level(pixels, observed)):
-            # Deblurring may lift the highlights of a picture that is merely dark far above its brightest sample.
-            stated = replace(stated, white=found[0] if found[1] or operator.copies_pixels() else None)
+        # On the file's scale, estimators would see a picture of 12 bits as nearly black.
+        needs_white = self.noise is None or (isinstance(self.noise, Gaussian) and set(self.repair) - {"noise"})
+        found = white_level(pixels, observed) if needs_white and operator.linear() else None
+        # Deblurring may lift the highlights of a picture that is merely dark far above its brightest sample.
+        if found and (found[1] or operator.copies_pixels()):
+            noise = self.noise and self.noise.times(np.iinfo(pixels.dtype).max / found[0])
+            stated = replace(stated, white=found[0], noise=noise)
         # Only a prior of patches takes grey pictures as they are, and stated grain has a spectrum for each channel.
         takes_grey = context.prior.card.patches and not isinstance(self.noise, Grain)
         if not (takes_grey and shows_the_picture(stated) and is_grey(pixels, observed, stated.white)):

@@ -85,7 +85,7 @@ class RestoreRowsTask(OverlappingTask):
             solver = {"solver": solution.details_of(row.id), "flags": flags[row.id]}
             if self.treatment and math.isfinite(residual):
                 x = self.treatment.finished(problem, torch.from_numpy(x), self.seed, row.id).numpy()
-                solver |= self.treatment.record(flags[row.id])
+                solver |= {"confidence": {}} | self.treatment.record(flags[row.id])
             try:
                 if not math.isfinite(residual) or (spread is not None and not np.isfinite(spread).all()):
                     raise BadRow(NOT_FINITE)

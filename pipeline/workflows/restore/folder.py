@@ -116,10 +116,11 @@ class ArchiveInput:
             )
 
     def prepare(self, card: PriorConfig) -> Pending:
-        for note in (*self._archive.notes, *self._saved_masks.notes(self._archive.scans)):
+        for note in self._archive.notes:
             log(note)
         kernels = (each.given["kernel"] for each in self._overrides.restorers.values() if "kernel" in each.given)
-        for warning in sorted(set(filter(None, map(brightness_warning, kernels)))):
+        unused_masks = self._saved_masks.notes(self._archive.scans)
+        for warning in (*sorted(set(filter(None, map(brightness_warning, kernels)))), *unused_masks):
             log(warning)
             self._notes.append(f"  {warning}")
         if not card.patches:
