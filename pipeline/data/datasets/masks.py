@@ -52,7 +52,7 @@ def with_masks(
         if observed is not None:
             _check_size(observed, page)
         yield page, None if observed is None or observed.all() else observed
-    if edited and (ahead or next(masks, None)):
+    if edited and [*ahead, *islice(masks, 1)]:
         raise BadRow("its mask has more pages than the image. Flatten its layers, and save it again")
 
 
