@@ -8,7 +8,6 @@ import argparse
 import math
 import os
 import tempfile
-from importlib.resources import files
 from pathlib import Path
 from unittest.mock import patch
 
@@ -41,7 +40,7 @@ TARGETS = {
 }
 SPEED_UPS = {"shake": 5, "blur": 3, "upscale": 3, "missing": 3}
 FILLING = "noisy scratches", "noise 15"
-OTHER_PARTS = ("ffdnet", "filling", "speed", "clean", "tiles", "seams", "large", "picture")
+OTHER_PARTS = ("ffdnet", "filling", "speed", "clean", "tiles", "seams", "large")
 
 
 def compare(task, photographs, data, kernels, folder):
@@ -81,22 +80,12 @@ def seams(photographs, kernels):
     return least
 
 
-def draw_picture(folder, file):
-    """Matplotlib's portrait of Grace Hopper, with grain and restored."""
-    clean = np.asarray(Image.open(files("matplotlib") / "mpl-data" / "sample_data" / "grace_hopper.jpg"))
-    (after,), _ = restored("grain", {"portrait": clean}, None, folder)
-    pair = [each[40:440, 56:456] for each in (damage("grain", clean, 0, None).pixels, after)]
-    file.parent.mkdir(parents=True, exist_ok=True)
-    Image.fromarray(np.hstack([pair[0], np.full((400, 8, 3), 255, np.uint8), pair[1]])).save(file, quality=95)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--parts", nargs="+", default=[*TARGETS, *OTHER_PARTS])
     parser.add_argument("--released", type=Path, help="a folder with the commit of format 1, to compare speeds with")
     parser.add_argument("--megapixels", type=int, nargs="+", choices=large.SIZES, default=list(large.SIZES))
-    parser.add_argument("--picture", type=Path, default=Path("out/archive.jpg"), help="for the README")
     parser.add_argument("--baselines-only", action="store_true", help="record the baselines' scores, and stop")
     options = parser.parse_args()
     photographs = {path.name: np.asarray(Image.open(path)) for path in sorted(options.data.glob("kodak12/*.png"))}
@@ -127,8 +116,6 @@ def main():
         if "clean" in options.parts:
             scores = list(map(psnr, restored("clean", photographs, kernels, folder / "clean")[0], photographs.values()))
             print(f"Clean photographs: {min(scores):.1f} dB at least, {np.median(scores):.1f} in the median")
-        if "picture" in options.parts:
-            draw_picture(folder / "picture", options.picture)
         if "tiles" in options.parts:
             some = dict(list(photographs.items())[:4])
             pair = (restored("noise 50", some, kernels, folder / str(tile), tile=tile)[0] for tile in (128, 1024))
