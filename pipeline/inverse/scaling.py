@@ -91,6 +91,17 @@ def noise_as_stated(problem: Problem, stated: Operator, units: ValueRange) -> No
     return gaussian.times(width * _before_rescale(operator)[1].width)
 
 
+def as_intensities(problem: Problem) -> Tensor:
+    """The y of a single row on [0, 1], where it is a picture. It is black where it is missing."""
+    if isinstance(problem.operator, _InOwnUnits):
+        black, white = (problem.mean(problem.predict(problem.blank() + level)) for level in (0, 1))
+        if (white - black).abs() > 0:
+            return problem.seen((problem.y - black) / (white - black))
+    # A kernel that sums to about 1 leaves y a picture on [0, 1], a little darker or brighter.
+    scale = problem.scale.item()
+    return problem.seen(problem.y) / (1 if 1 / 2 <= scale <= 2 else scale)
+
+
 def _without_rescale(operator: Operator, units: ValueRange) -> tuple[Operator, ValueRange]:
     """A leading `rescale` only changes the range, so the operator behind it is solved as if it stood alone."""
     first, *rest = operator.operators if isinstance(operator, Chain) else (operator,)

@@ -9,7 +9,11 @@ from skimage import data, transform
 
 import pipeline
 from pipeline import reconstruct
-from pipeline.inverse.operators import MulticoilMri
+from pipeline.inference.tasks.restore_rows import as_image
+from pipeline.inverse.assembly import checked_problem
+from pipeline.inverse.noise import Poisson
+from pipeline.inverse.operators import Blur, MulticoilMri
+from pipeline.units import ValueRange
 from tests.support import crop, results, write_rows
 
 pytestmark = [pytest.mark.usefixtures("inline"), pytest.mark.filterwarnings("ignore:Radon transform")]
@@ -82,3 +86,10 @@ def test_the_noise_of_a_phantom_is_measured_and_not_set_to_what_suits_photograph
     x = 2000 * transform.resize(data.shepp_logan_phantom(), (64, 64)) - 900
     result = reconstruct(x + np.random.default_rng(0).normal(0, sigma, x.shape), prior=hounsfield, **QUICK)
     assert 0.8 * sigma < result.details["noise"]["sigma"] < 1.6 * sigma
+
+
+def test_psnr_before_takes_the_background_off_counts_whose_kernel_loses_light():
+    units, kernel = ValueRange(1000, 4000), {"kernel": torch.tensor([[0.9]])}
+    y = 0.9 * units.from_unit(torch.tensor(X))
+    problem = checked_problem(y, Blur(), Poisson(peak=1), kernel, None, units=units)
+    np.testing.assert_allclose(as_image(problem), X, atol=1e-4)

@@ -26,6 +26,7 @@ from pipeline.inverse.operators import Operator
 from pipeline.inverse.plain import is_picture, plain_reconstruction
 from pipeline.inverse.problem import Problem
 from pipeline.inverse.repair import Treatment
+from pipeline.inverse.scaling import as_intensities
 from pipeline.inverse.solve import Solution, solve
 from pipeline.inverse.solvers import Solver
 
@@ -164,9 +165,7 @@ def as_image(problem: Problem) -> np.ndarray | None:
     if not is_picture(problem):
         plain = plain_reconstruction(problem)
         return None if plain is None else plain[0].numpy()
-    # A kernel that sums to about 1 leaves y a picture on [0, 1], a little darker or brighter.
-    scale = problem.scale.item()
-    y = problem.seen(problem.y)[0].numpy() / (1 if 1 / 2 <= scale <= 2 else scale)
+    y = as_intensities(problem)[0].numpy()
     channels, height, width = problem.x_shape
     y = y if y.shape[1:] == (height, width) else resized(y, height, width)
     return y if len(y) == channels else with_channels(y, channels)
