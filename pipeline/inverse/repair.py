@@ -30,6 +30,8 @@ from pipeline.units import UNIT, ValueRange
 KINDS = ("noise", "dust", "blur", "fading")
 NO_NOISE = Gaussian(sigma=0)
 _BRIGHTEST = 1.5
+_HEAVY_GRAIN = 8
+"""In levels of 255."""
 
 
 def _listed(value: Any) -> Any:
@@ -93,7 +95,10 @@ class Treatment:
             if observed.shape == picture.shape[1:]:
                 grain_seed = int(row_generator(seed, row_id, "grain").integers(2**31))
                 add_grain_to_fills(picture, observed.bool(), self.damage.white, grain_seed)
-        if "fading" in self.kinds and (found := find_fading(picture, self.damage)):
+        # The estimator learnt from scans with fine grain. It misses fading under heavy grain, and with none at all.
+        noise = self.damage.findings.get("noise")
+        heavy = noise is not None and noise.measures.get("levels", 0) >= _HEAVY_GRAIN
+        if "fading" in self.kinds and (found := find_fading(picture if heavy else self.y, self.damage)):
             self.damage, self.confidences["fading"] = found
             undo_fading(picture, self.damage.findings["fading"], self.damage.white)
 

@@ -93,3 +93,11 @@ def test_a_plugins_estimator_looks_at_measurements_too(tmp_path):
     finally:
         del Estimator.kinds["dead_column"]
     np.testing.assert_allclose(results(tmp_path / "out")["a"]["x"], 0.5, atol=0.03)
+
+
+@pytest.mark.parametrize("grain", [3, 14])
+def test_fading_is_undone_together_with_grain_whether_that_is_light_or_heavy(grain):
+    truth = data.astronaut()[::2, ::2]
+    faded = 255 * (0.08 + 0.9 * (truth / 255) ** np.array([0.45, 0.85, 0.9]))
+    result = pipeline.reconstruct(with_noise(faded, grain).transpose(2, 0, 1) / 255, repair=["noise", "fading"])
+    assert psnr(255 * result.x.transpose(1, 2, 0), truth) > psnr(faded, truth) + 4

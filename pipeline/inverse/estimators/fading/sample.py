@@ -82,7 +82,7 @@ def thumbnail(y: Tensor, observed: Tensor | None = None, white: int | None = Non
 def _within_mounts(colours: np.ndarray, usable: np.ndarray) -> np.ndarray:
     """Peel off each even colour that runs along much of the rim and leaves solid shapes, square, turned or oval.
 
-    `find_print` goes by grain, which a denoised picture no longer has.
+    `find_print` goes by grain, which a picture may lack.
     """
     from scipy import ndimage
 
