@@ -140,9 +140,13 @@ def read_findings(store: RowStore, shown: int, damaged: Mapping[str, str] | None
     findings.account = tally.sentences() if tally.files == findings.ok > 0 else None
     findings.flagged = flags[POOR_FIT]
     if findings.flagged:
+        verbs = (
+            "does not fit its measurement, and comes"
+            if findings.flagged == 1
+            else "do not fit their measurement, and come"
+        )
         findings.notes.append(
-            f"  {findings.flagged:,} of them do not fit their measurement, and come first in the report. "
-            "Check the operator and the noise."
+            f"  {findings.flagged:,} of them {verbs} first in the report. Check the operator and the noise."
         )
     if flags[OTHER_SIZE]:
         findings.notes.append(

@@ -118,7 +118,8 @@ def belief(sigma):
 @pytest.mark.parametrize(("noise", "sigma"), [(0.2, 1.0), (0.05, 0.5), (0.0, 0.02)])
 def test_conditioning_equals_the_dense_formula(operator, noise, sigma):
     problem, (mean, covariance) = small_problem(operator, Gaussian(sigma=noise)), belief(sigma)
-    expected = dense_posterior(problem, (mean + 1) / 2, covariance, max(noise, 0.001) ** 2)
+    floor = 0.001 * getattr(operator, "scale", 1)
+    expected = dense_posterior(problem, (mean + 1) / 2, covariance, max(noise, floor) ** 2)
     torch.testing.assert_close(
         (gaussian_posterior_mean(problem, mean, covariance) + 1) / 2, expected, atol=1e-3, rtol=0
     )

@@ -42,6 +42,7 @@ SCANNERS = {operators.Radon, operators.MulticoilMri}
 """Their measurements are not pictures, so `test_scanners.py` holds them to these promises."""
 NONLINEAR = {
     "saturation": "saturation",
+    "rescale": {"kind": "rescale", "slope": 0.8, "intercept": 0.1},
     "jpeg": {"kind": "jpeg", "quality": 20},
     "fourier": {"kind": "fourier_magnitude", "oversampling": 1.5},
     "compressed": chain("blur", "saturation", {"kind": "jpeg", "subsample_chroma": False}),
