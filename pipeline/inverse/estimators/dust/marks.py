@@ -16,6 +16,7 @@ from pipeline.inverse.windows import to_floats
 SIDE, MARGIN = 896, 64
 _STRIP_PIXELS = 2**22
 _AROUND, _WIDEST_HALO, _FAINTEST_HALO = 6, 2, 0.015
+_FAR, _GRAIN = 20, 5
 
 
 class Window(NamedTuple):
@@ -40,6 +41,8 @@ class Mark:
     """The brightness around it."""
     clutter: float
     """The standard deviation of that brightness."""
+    unrest: float
+    """The standard deviation of the brightness farther around, without its grain and without other marks."""
     contrast: float
     """How much brighter than its ground it is."""
     counts: bool
@@ -49,6 +52,10 @@ class Mark:
     def energy(self) -> float:
         """About the sum of squares by which its fill would change the picture."""
         return self.pixels.shape[1] * (self.factor * self.contrast) ** 2
+
+    @property
+    def is_line(self) -> bool:
+        return self.length > 4 * self.width + 6
 
     def at_full_size(self, size: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
         """An index into the picture itself."""
@@ -86,15 +93,17 @@ def marks_in(
     origin = np.array([[each.start] for each in window.seen])
     low, high = np.array([[[each.start], [each.stop]] for each in window.kept]).swapaxes(0, 1)
     for label in np.unique(labels[suspect & (score >= least)]):
-        rows, columns = (slice(max(0, each.start - _AROUND), each.stop + _AROUND) for each in boxes[label - 1])
+        rows, columns = (slice(max(0, each.start - _FAR), each.stop + _FAR) for each in boxes[label - 1])
         own, shades = labels[rows, columns] == label, grey[rows, columns]
         distance = ndimage.distance_transform_cdt(~own, "taxicab")
-        distance[suspect[rows, columns] & ~own] = _AROUND + 1
+        distance[suspect[rows, columns] & ~own] = _FAR + 1
         around = shades[(distance > _WIDEST_HALO) & (distance <= _AROUND)]
         ground = float(np.median(around if around.size else shades))
         pixels = np.array(np.nonzero(distance <= _halo(shades, distance))) + np.array([[rows.start], [columns.start]])
         kept = ((pixels >= low) & (pixels < high)).all(axis=0)
         if kept.any():
+            bare = ~ndimage.binary_dilation(suspect[rows, columns], iterations=_WIDEST_HALO)
+            far = ndimage.uniform_filter(np.where(bare, shades, ground), _GRAIN)[bare & (distance <= _FAR)]
             yield Mark(
                 (pixels[:, kept] + origin).astype(np.int32),
                 factor,
@@ -103,6 +112,7 @@ def marks_in(
                 width=2 * float(ndimage.distance_transform_edt(np.pad(own, 1)).max()) - 1,
                 ground=ground,
                 clutter=float(around.std()) if around.size else 0.0,
+                unrest=float(far.std()) if far.size else 1.0,
                 contrast=float(shades[own].mean()) - ground,
                 counts=bool(kept[0]),
             )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -11,11 +12,12 @@ from torch import Tensor
 
 from pipeline.inverse.estimators.dust.marks import Mark, marks_in, reduced, windows
 from pipeline.inverse.estimators.dust.network import STRIDE, shipped
+from pipeline.inverse.estimators.dust.plain import plain_marks
 
 _COARSEST_SIDE = 480
 """The picture is halved again and again, while its longer side stays at least this long."""
 _RIM, _SUSPECT, _SURE = -0.3, 0.5, 1.0
-"""Log-odds: of a mark's faintest pixel, of its strongest, and of the strongest in a mark that counts as evidence."""
+"""Log-odds: of a mark's faintest pixel, of its strongest in a dusty scan, and of the strongest if it is evidence."""
 _CELLS, _MOST_PER_CELL, _SPECK = 8, 2.0, 12
 """Evidence is summed in so many cells a side, up to this much in each. A line counts once per so many pixels."""
 _DUSTY, _TUNED_PIXELS = 42.0, 481 * 321
@@ -28,6 +30,8 @@ _USUAL, _BEYOND_DOUBT = 0.9, 5.0
 """It needs 1 more for each doubling of its energy past this quantile of the scan's marks, up to this in all."""
 _LONG, _CRACK = 0.1, 2.0
 """A crack is bold by its length alone. Past this share of the picture's longer side, a mark needs this at most."""
+_DARK, _RESTLESS = 3.0, 0.03
+"""A dark mark needs so much more in surroundings of this unrest, where it may be a spire, a mast or a twig."""
 _OTHER_SCALE = 2.5
 """It needs so much more at any scale but the finest that is dusty."""
 _FOUND_ALREADY = 0.2
@@ -46,41 +50,53 @@ class VisibleMarks(NamedTuple):
 
 
 def visible_marks(y: Tensor, white: int | None, device: torch.device) -> VisibleMarks:
-    """Every photograph has a few details that look like dust, so some scale must show enough sure marks."""
     size = tuple(y.shape[1:])
     factors = [2**level for level in range(1 + max(0, int(math.log2(max(size) / _COARSEST_SIDE))))]
-    scales = [_marks(y, factor, white, device) for factor in factors]
-    weights = [_evidence(marks, size, factor) for marks, factor in zip(scales, factors, strict=True)]
-    most = max(weights)
-    confidence, sure = most / (1 + most), [mark for mark in scales[weights.index(most)] if mark.strength >= _SURE]
-    if most < _WORTH_A_WORD:
+    return _judged({factor: _marks(y, factor, white, device) for factor in factors}, size)
+
+
+def _judged(scales: dict[int, list[Mark]], size: tuple[int, ...]) -> VisibleMarks:
+    """Every photograph has details that look like dust, so a scale must show many sure marks or a few plain ones."""
+    weights = {factor: _evidence(marks, size, factor) for factor, marks in scales.items()}
+    most = max(weights.values())
+    sure = [mark for mark in scales[max(weights, key=weights.__getitem__)] if mark.strength >= _SURE]
+    plain = [mark for factor, marks in scales.items() for mark in plain_marks(marks, _area(size, factor))]
+    confidence = most / (1 + most)
+    if most < _WORTH_A_WORD and not plain:
         return VisibleMarks([], confidence)
     if _may_be_stars(sure):
         return VisibleMarks(sure, min(confidence, 0.5), "they could as well be stars or distant lights")
-    if most < 1:
+    if most < 1 and not plain:
         return VisibleMarks(sure, confidence, "so few could as well be a part of the picture")
+    dusty = next((factor for factor, weight in weights.items() if weight >= 1), None)
+    own = scales[dusty or plain[0].factor]
+    typical = [mark for mark in own if mark.strength > _SURE] if dusty else plain
+    usual = float(np.quantile([mark.energy for mark in typical], _USUAL))
+    likely = [
+        mark
+        for mark in (chain(*scales.values()) if dusty else own)
+        if mark.strength >= _needed(mark, usual, max(size)) + _OTHER_SCALE * (mark.factor != dusty)
+    ]
     found, taken = [], np.zeros(size, bool)
-    own = next(marks for marks, weight in zip(scales, weights, strict=True) if weight >= 1)
-    usual = float(np.quantile([mark.energy for mark in own if mark.strength > _SURE], _USUAL))
-    for marks in scales:
-        for mark in (
-            mark
-            for mark in marks
-            if mark.strength >= _needed(mark, usual, max(size)) + _OTHER_SCALE * (marks is not own)
-        ):
-            if taken[place := mark.at_full_size(size)].mean() < _FOUND_ALREADY:
-                taken[place] = True
-                found.append(mark)
+    for mark in sorted(likely + plain, key=lambda mark: mark.factor):
+        if taken[place := mark.at_full_size(size)].mean() < _FOUND_ALREADY:
+            taken[place] = True
+            found.append(mark)
     rest = [mark for mark in own if mark.strength > _CRACK and taken[mark.at_full_size(size)].mean() < _FOUND_ALREADY]
     greater = sum(mark.energy for mark in rest) > sum(mark.energy for mark in found)
-    return VisibleMarks(found, confidence, passed_over=rest if greater else ())
+    return VisibleMarks(found, max(confidence, 0.5), passed_over=rest if greater else ())
+
+
+def _area(size: tuple[int, ...], factor: int) -> float:
+    return math.prod(size) / factor**2 / _TUNED_PIXELS
 
 
 def _needed(mark: Mark, usual: float, side: int) -> float:
     """A mark amid detail, or far bolder than the scan's others, is often a highlight, and its fill does most harm."""
     doublings = math.log2(max(1, mark.energy / max(usual, 1e-6)))
     most = _CRACK if mark.length * mark.factor > _LONG * side else _BEYOND_DOUBT
-    return min(most, float(np.interp(mark.clutter, _CLUTTER, (_SUSPECT, _CERTAIN))) + doublings)
+    dark = _DARK * (mark.contrast < 0 and mark.unrest > _RESTLESS)
+    return min(most, float(np.interp(mark.clutter, _CLUTTER, (_SUSPECT, _CERTAIN))) + doublings + dark)
 
 
 def _evidence(marks: list[Mark], size: tuple[int, ...], factor: int) -> float:
@@ -90,14 +106,14 @@ def _evidence(marks: list[Mark], size: tuple[int, ...], factor: int) -> float:
         rows, columns = (mark.pixels * _CELLS // sides).astype(int)
         np.add.at(cells, (rows, columns), (mark.strength - _SURE) * max(1, mark.length / _SPECK) / len(rows))
     # Details that look like dust grow in number with the pixels, and dust does not.
-    area = sides.prod() / _TUNED_PIXELS
+    area = _area(size, factor)
     return float(np.minimum(cells / max(1, math.sqrt(area), area / 4), _MOST_PER_CELL).sum()) / _DUSTY
 
 
 def _may_be_stars(marks: list[Mark]) -> bool:
     """Dust falls anywhere, and some of it is hairs."""
     lights = [mark for mark in marks if mark.ground < _NIGHT and mark.contrast > 0]
-    hairs = sum(mark.length > 4 * mark.width + 6 for mark in lights)
+    hairs = sum(mark.is_line for mark in lights)
     return len(lights) > _MOST_AT_NIGHT * len(marks) and hairs < _FEWEST_HAIRS * len(lights)
 
 
@@ -107,7 +123,7 @@ def _marks(y: Tensor, factor: int, white: int | None, device: torch.device) -> l
     for window in windows(tuple(y.shape[1:]), factor):
         picture = reduced(y, window, factor, white, device)
         odds = _log_odds(picture).cpu().numpy()
-        marks += marks_in(window, factor, odds > _RIM, odds, _SUSPECT, picture.mean(dim=0).cpu().numpy())
+        marks += marks_in(window, factor, odds > _RIM, odds, 0, picture.mean(dim=0).cpu().numpy())
     return marks
 
 
