@@ -100,7 +100,7 @@ def _read(
     counts = cells.counts & (F.avg_pool2d(observed, CELL * shrunk).flatten() >= 1 - _MOST_MASKED)
     if counts.sum() < max(_FEWEST_CELLS, _LEAST_SHARE * len(counts)):
         return None
-    batch = cells._make(each[None] for each in cells._replace(counts=counts))
+    batch = Cells(*(each[None] for each in cells._replace(counts=counts)))
     reading = trained_network(tiles.device)(batch, table_features(steps)[None].to(tiles.device))
     spectrum, variance, local, brightness, counts = (
         each.cpu() for each in (*(each[0] for each in reading), cells.brightness, counts)
