@@ -190,3 +190,15 @@ def test_fills_in_a_denoised_picture_get_neither_grain_nor_a_nearby_edge():
     x, clean, observed = smoothly_filled(0)
     add_grain_to_fills(restored := torch.from_numpy(x).float(), torch.from_numpy(observed))
     np.testing.assert_allclose(restored.numpy(), clean, atol=0.002)
+
+
+def test_a_long_line_is_filled_with_a_warning_unless_infrared_has_shown_it():
+    opacity = np.zeros((64, 2000))
+    opacity[30:32, 100:400] = 0.7
+    dusty, known = film(opacity, 0, clean=np.full((3, 64, 2000), 0.5))
+    assert find_dust(stored(dusty), known).damage.findings["dust"].risk is None
+    y = torch.from_numpy(np.full((3, 256, 256), 140.0) + np.random.default_rng(0).normal(0, 2, (256, 256))).byte()
+    for place in range(12, 256, 24):
+        y[:, place : place + 3, 8::24] = y[:, place : place + 3, 9::24] = 250
+    y[:, 120:122, 40:100] = 250
+    assert "could be a mast or a wire" in find_dust(y, Damage(None, {}, None)).damage.findings["dust"].risk

@@ -16,6 +16,8 @@ _SMALLEST_SIDE = 32
 _WIDEST, _WIDEST_SHARE = 14, 0.015
 """A fill is convincing up to this many pixels across, or this share of the longer side if that is more."""
 _RISKY_SHARE = 0.03
+_LINE = 0.03
+"""A mark this long, as a share of the longer side, may be a mast or a wire. Only infrared can tell for sure."""
 
 
 def find_dust(y: Tensor, damage: Damage) -> Estimate | None:
@@ -64,6 +66,8 @@ def _masked(
         what = "1 speck, hair or scratch" if count == 1 else f"{count:,} specks, hairs and scratches"
         where = f"{100 * share:.2g}%" if share >= 1e-4 else "less than 0.01%"
         risk = f"{where} of the picture was filled in" if share > _RISKY_SHARE else None
+        if not risk and source == "picture" and any(mark.length * mark.factor > _LINE * max(size) for mark in narrow):
+            risk = "a line that was taken for a hair or a scratch could be a mast or a wire"
         measures = {"count": count, "share": float(share), "seen_in": source}
         damage = damage.noting("dust", Finding(f"{what}, on {where} of the picture", measures, risk=risk))
         damage = replace(damage, tensors={**damage.tensors, "mask": torch.from_numpy(observed)})
