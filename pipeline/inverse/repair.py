@@ -19,7 +19,7 @@ from pipeline.inverse.assembly import whole_operator
 from pipeline.inverse.diagnostics import DAMAGE_LEFT, DETAIL_AT_RISK, POOR_FIT
 from pipeline.inverse.estimators import Damage, Estimator, estimate, estimate_with
 from pipeline.inverse.estimators.base import Finding
-from pipeline.inverse.estimators.blur import suggested_sigma
+from pipeline.inverse.estimators.blur import suggested_sigma, with_faint_noise
 from pipeline.inverse.estimators.dust.grain import add_grain_to_fills
 from pipeline.inverse.estimators.fading import find_fading, undo_fading
 from pipeline.inverse.noise import Gaussian, Noise
@@ -198,6 +198,8 @@ class Repair:
 def _estimated(y: Tensor, stated: Damage, kinds: set[str]) -> tuple[Damage, dict[str, float]]:
     """Asking for a larger picture states nothing of its blur, which is then found in the pixels that it has."""
     damage, confidences = estimate(y, stated, kinds)
+    if stated.noise is None and "blur" not in damage.findings:
+        damage = with_faint_noise(y, damage)
     if "blur" not in kinds or not isinstance(shrinking := damage.operator, Downsample):
         return damage, confidences
     damage, own = estimate(y, replace(damage, operator=None), {"blur"})

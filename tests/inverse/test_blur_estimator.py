@@ -8,8 +8,10 @@ import torch
 from scipy import ndimage, signal
 from skimage import data
 
+from pipeline import reconstruct
 from pipeline.inverse.estimators import Damage
-from pipeline.inverse.estimators.blur import find_blur, finding, suggested_sigma
+from pipeline.inverse.estimators.blur import find_blur, finding, suggested_sigma, with_faint_noise
+from pipeline.inverse.estimators.blur.kernels import soft_focus_of
 from pipeline.inverse.noise import Gaussian, Grain
 from pipeline.inverse.operators import Blur, Chain, Downsample, Mask
 from pipeline.inverse.problem import Problem
@@ -44,7 +46,7 @@ def likeness(kernel, truth):
 @pytest.mark.parametrize("sigma", [0.9, 1.5, 2.5])
 def test_soft_focus_is_measured_to_an_eighth(sigma):
     damage = found(ndimage.gaussian_filter(SHARP, sigma))
-    assert damage.operator == Blur()
+    assert damage.operator == Blur(open_edges=True)
     assert damage.findings["blur"].measures["sigma"] == pytest.approx(sigma, rel=0.125)
     assert float(damage.tensors["kernel"].sum()) == pytest.approx(1)
 
@@ -54,6 +56,34 @@ def test_a_disc_is_told_from_a_gaussian_of_its_width():
     kernel = found(ndimage.convolve(SHARP, disc)).tensors["kernel"].numpy()
     middle = len(kernel) // 2
     assert kernel[middle, middle + 1] > 0.9 * kernel[middle, middle]
+
+
+@pytest.mark.parametrize("factor", [0.9, 1.15])
+def test_a_discs_zeros_correct_a_misread_width(factor, monkeypatch):
+    kernel = soft_focus_of(1.8, 1)
+    misread(monkeypatch, width=1.8 * factor, disc=0.7)
+    assert found(ndimage.convolve(SHARP, kernel)).findings["blur"].measures["sigma"] == pytest.approx(1.8, rel=0.025)
+
+
+def test_a_clean_picture_whose_blur_is_taken_for_a_disc_does_not_ring(monkeypatch):
+    misread(monkeypatch, sharp=0, soft=1, shaken=0, width=1.9, disc=0.9)
+    sharp = ndimage.gaussian_filter(SHARP, 0.8) / 3
+    y = ndimage.gaussian_filter(SHARP / 3, (1.2, 2)).round()
+    assert psnr(255 * reconstruct(y[None] / 255, repair=["noise", "blur"]).x[0], sharp) > psnr(y, sharp)
+
+
+@pytest.mark.parametrize("stated", [False, True])
+def test_faint_noise_that_denoising_leaves_counts_in_full_under_a_blur(stated):
+    y = torch.from_numpy(with_noise(SHAKEN, 1.2))[None]
+    known = Damage(Blur() if stated else None, {"kernel": torch.tensor(HOOK)} if stated else {}, Gaussian(sigma=0))
+    noise = with_faint_noise(y, known).noise if stated else find_blur(y, known).damage.noise
+    finest = noise.sigma * (1 if stated else noise.spectrum[0][-1] ** 0.5)
+    assert 255 * finest == pytest.approx(1.25, rel=0.15)
+
+
+def test_a_slight_stated_blur_does_not_make_texture_count_as_noise():
+    known = Damage(Blur(sigma=0.4), {}, Gaussian(sigma=0))
+    assert with_faint_noise(scanned(data.gravel()), known) is known
 
 
 def test_a_shake_is_traced_centred_and_recorded():
@@ -120,20 +150,25 @@ def test_the_wide_blur_of_a_large_deep_scan_is_measured_on_a_smaller_copy():
     assert measures["kernel_reduced_by"] > 1
 
 
-def test_grain_keeps_its_spectrum():
-    noise = found(SOFT, noise=Grain(sigma=0.006, spectrum=[[3, 2, 1, 1, 1, 0.8, 0.5, 0.5]])).noise
-    assert noise.sigma**2 * noise.spectrum[0][0] == pytest.approx(3 * 0.006**2, rel=0.05)
+def test_grain_keeps_its_spectrum_beside_the_kernels_error(monkeypatch):
+    grain = Grain(sigma=0.008, spectrum=[[3, 2, 1, 1, 1, 0.8, 0.5, 0.5]])
+    with_error = found(SOFT, noise=grain).noise
+    monkeypatch.setattr(finding, "_FOCUS_ERROR", 0)
+    noise = found(SOFT, noise=grain).noise
+    assert noise.sigma**2 * noise.spectrum[0][0] == pytest.approx(3 * 0.008**2, rel=0.05)
+    assert with_error.sigma**2 * with_error.spectrum[0][0] > 1.05 * 3 * 0.008**2
 
 
 def test_slight_softness_under_heavy_grain_is_not_repaired():
     slight, grain = ndimage.gaussian_filter(SHARP, 0.8), Grain(sigma=0.04, spectrum=[[4, 3, 2, 1, 1, 0.5, 0.2, 0.1]])
-    assert found(slight).operator == Blur()
+    assert found(slight).operator == Blur(open_edges=True)
     assert found(slight, noise=grain) is None
 
 
 def test_a_jpegs_quantisation_counts_as_noise():
     noise = found(SOFT, jpeg_steps=torch.full((2, 8, 8), 12)).noise
-    assert noise.sigma == pytest.approx(np.hypot(NOISE.sigma, 12 / 255 / 12**0.5), rel=0.01)
+    finest = noise.sigma * noise.spectrum[0][-1] ** 0.5
+    assert finest == pytest.approx(np.hypot(NOISE.sigma, 12 / 255 / 12**0.5), rel=0.01)
 
 
 def test_the_suggested_sigma_is_the_pictures_own_whatever_is_stated():

@@ -13,15 +13,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pipeline.inverse.assembly import whole_operator
 from pipeline.inverse.estimators.base import Damage, Estimate, Finding
 from pipeline.inverse.estimators.blur.fit import misfit
 from pipeline.inverse.estimators.blur.kernels import centred, length, resampled, soft_focus_of, span
 from pipeline.inverse.estimators.blur.network import Reading, read
 from pipeline.inverse.estimators.blur.shake import find_shake
+from pipeline.inverse.estimators.blur.spectrum import Spectrum
 from pipeline.inverse.estimators.blur.survey import Survey, View, detailed_windows, survey
+from pipeline.inverse.estimators.noise_reading import VISIBLE
 from pipeline.inverse.noise import BANDS, Gaussian, Grain, Noise
 from pipeline.inverse.operators import Chain, Identity, Mask
-from pipeline.inverse.operators.blur import Blur
+from pipeline.inverse.operators.blur import Blur, before_mask
 
 _LIKELY, _SURE = 0.6, 0.85
 """From the first probability a blur is reported, and from the second it is repaired."""
@@ -36,11 +39,16 @@ _MOST_KERNEL = 51
 """The longest side that a shake is expected to have, at the size where it is searched for."""
 _FITS, _HOPELESS = 1.6, 4.0
 """Past the first misfit a repair backs off. Past the second, a shake is left."""
-_BACK_OFF, _MOST_BACK_OFFS = 0.92, 8
-_SHAKE_ERROR = 0.1
-"""A shake's error counts as noise of this many times the picture's root mean square gradient."""
+_MOST_OVERSHOOT = 2.2, 4.0
+"""For a Gaussian and for a disc, whose sharp zeros the spectrum's own leakage fills."""
+_MOST_TRIED, _BACK_OFF, _MOST_BACK_OFFS = 6, 0.92, 8
+"""So many of the likeliest kinds of soft focus are tried, and then Gaussians, each narrower by this factor."""
+_SHAKE_ERROR, _FOCUS_ERROR = 0.1, 0.07
+"""A kernel's error counts as noise of this many times the picture's root mean square gradient."""
 _ERROR_SPECTRUM = (10, 4, 1.8, 1, 0.64, 0.44, 0.33, 0.25)
 """That error is a filtered copy of the scene, so its power falls as the square of the frequency."""
+_STOPPED, _STOPPED_SHARE = 0.1, 0.2
+"""The noise shows by itself if a kernel passes at most so much, at this share of all frequencies."""
 _ROUNDING = 1 / 255 / 12**0.5
 _UNSURE = "it may be part of the picture"
 
@@ -72,8 +80,6 @@ class _Found(NamedTuple):
     kernel: Tensor | None = None
     error: float = 0.0
     """What the kernel leaves unexplained, as a standard deviation."""
-    open_edges: bool = False
-    """Under a symmetric kernel, a mirror image stands in well for what lies past the edges. Under a shake it rings."""
 
 
 def find_blur(y: Tensor, damage: Damage) -> Estimate | None:
@@ -89,14 +95,27 @@ def find_blur(y: Tensor, damage: Damage) -> Estimate | None:
     elif _is_lost_in_grain(seen, damage.noise):
         return None
     else:
-        windows, noise = detailed_windows(seen.view, seen.survey), _grey_noise(damage.noise, seen.view)
-        found = (_shake if seen.shaken else _soft)(seen, windows, noise)
+        spectrum, noise, missed = _measured(seen.view, seen.survey, damage.noise)
+        found = (_shake if seen.shaken else _soft)(seen, spectrum, noise)
     if found.kernel is not None:
         tensors = {**damage.tensors, "kernel": found.kernel}
-        operator = Blur(open_edges=found.open_edges)
-        raised = _raised(damage.noise, _jpeg_error(damage), found.error, len(y))
-        damage = replace(damage, operator=operator, tensors=tensors, noise=raised)
+        raised = _raised(damage.noise, max(_jpeg_error(damage), missed), found.error, len(y))
+        damage = replace(damage, operator=Blur(open_edges=True), tensors=tensors, noise=raised)
     return Estimate(damage.noting("blur", found.finding), round(seen.confidence, 3))
+
+
+def with_faint_noise(y: Tensor, damage: Damage) -> Damage:
+    """An estimated noise, raised to all that the picture shows where a stated blur has removed the scene."""
+    blur = before_mask(whole_operator(damage))
+    if not isinstance(blur, Blur) or not isinstance(damage.noise, Gaussian) or damage.noise.sigma > VISIBLE:
+        return damage
+    tensors, frequencies = {name: each[None] for name, each in damage.tensors.items()}, torch.fft.fftfreq(32).float()
+    response = blur.frequency_response(tensors, frequencies, frequencies)
+    view = View(y, damage.tensors.get("mask"), damage.white, damage.device)
+    if response is None or response.abs().quantile(_STOPPED_SHARE) > _STOPPED or not (found := survey(view)):
+        return damage
+    *_, missed = _measured(view, found, damage.noise)
+    return replace(damage, noise=_raised(damage.noise, missed, 0, len(y))) if missed > _ROUNDING else damage
 
 
 def suggested_sigma(y: Tensor, damage: Damage) -> float | None:
@@ -110,9 +129,9 @@ def suggested_sigma(y: Tensor, damage: Damage) -> float | None:
         return 0.0
     if seen.shaken:
         return None
-    windows, noise = detailed_windows(seen.view, seen.survey), _grey_noise(damage.noise, seen.view)
-    width = _fitting_width(seen.reading.width, 0, windows, noise)
-    return 0.0 if width is None else round(seen.view.factor * width, 1)
+    spectrum, noise, _ = _measured(seen.view, seen.survey, damage.noise)
+    focus = _first_that_fits(_narrower_gaussians(seen.reading.width), spectrum, noise)
+    return 0.0 if focus is None else round(seen.view.factor * focus[0], 1)
 
 
 def _look(y: Tensor, damage: Damage) -> _Seen | None:
@@ -136,32 +155,39 @@ def _is_lost_in_grain(seen: _Seen, noise: Noise | None) -> bool:
     return slight and isinstance(noise, Grain) and noise.sigma > _HEAVY_GRAIN
 
 
-def _soft(seen: _Seen, windows: Tensor, noise: float) -> _Found:
-    factor, disc = seen.view.factor, seen.reading.disc
-    width = _fitting_width(seen.reading.width, disc, windows, noise)
+def _soft(seen: _Seen, spectrum: Spectrum, noise: float) -> _Found:
+    factor, reading = seen.view.factor, seen.reading
+    likely = spectrum.likely_foci(reading.width, reading.disc)[:_MOST_TRIED]
+    focus = _first_that_fits([*likely, *_narrower_gaussians(_BACK_OFF * reading.width)], spectrum, noise)
     # A tight, looping shake looks like soft focus, until that does not fit.
-    may_be_shaken = width != seen.reading.width and seen.reading.shaken > _CONCEIVABLE
-    if may_be_shaken and (shake := _shake(seen, windows, noise)).kernel is not None:
+    may_be_shaken = focus != likely[0] and reading.shaken > _CONCEIVABLE
+    if may_be_shaken and (shake := _shake(seen, spectrum, noise)).kernel is not None:
         return shake
-    if width is None:
+    if focus is None:
         return _Found(Finding("soft focus", left="its repair would ring"))
+    width, disc = focus
     sigma = factor * width
     measures = {"sigma": round(sigma, 2), **_recorded(soft_focus_of(width, disc), factor)}
     finding = Finding(f"soft focus, with a sigma of {sigma:.1f} pixels", measures)
-    return _Found(finding, soft_focus_of(sigma, disc))
+    return _Found(finding, soft_focus_of(sigma, disc), _FOCUS_ERROR * _steepness(spectrum.windows))
 
 
-def _fitting_width(width: float, disc: float, windows: Tensor, noise: float) -> float | None:
-    for _ in range(_MOST_BACK_OFFS):
-        if width < _BACK_OFF * _LEAST_WIDTH:
-            break
-        if misfit(windows, soft_focus_of(width, disc), noise) <= _FITS:
-            return width
-        width *= _BACK_OFF
+def _narrower_gaussians(width: float) -> list[tuple[float, float]]:
+    """A Gaussian has no zeros, so one that is too narrow only leaves some of the blur."""
+    return [(width * _BACK_OFF**step, 0.0) for step in range(_MOST_BACK_OFFS)]
+
+
+def _first_that_fits(foci: list[tuple[float, float]], spectrum: Spectrum, noise: float) -> tuple[float, float] | None:
+    for width, disc in foci:
+        if width >= _BACK_OFF * _LEAST_WIDTH:
+            kernel, most = soft_focus_of(width, disc), _MOST_OVERSHOOT[disc == 1]
+            if spectrum.overshoot(kernel, noise) <= most and misfit(spectrum.windows, kernel, noise) <= _FITS:
+                return width, disc
     return None
 
 
-def _shake(seen: _Seen, windows: Tensor, noise: float) -> _Found:
+def _shake(seen: _Seen, spectrum: Spectrum, noise: float) -> _Found:
+    windows = spectrum.windows
     factor, side = seen.view.factor, min(round(4 * seen.reading.length) + 9, _MOST_KERNEL)
     if min(windows.shape[1:]) < 4 * side:
         return _Found(Finding("camera shake", left="the picture is too small to trace it"))
@@ -175,7 +201,7 @@ def _shake(seen: _Seen, windows: Tensor, noise: float) -> _Found:
     risk = "the shake's path fits only roughly" if excess > _FITS else None
     error = _SHAKE_ERROR * _steepness(windows) * max(1, excess / _FITS) ** 2
     whole = resampled(kernel, factor, factor * (len(kernel) + 1) - 1)
-    return _Found(Finding(words, measures, risk=risk), whole, error, open_edges=True)
+    return _Found(Finding(words, measures, risk=risk), whole, error)
 
 
 def _recorded(kernel: Tensor, factor: int) -> dict[str, object]:
@@ -188,6 +214,16 @@ def _steepness(windows: Tensor) -> float:
     """The root mean square gradient, over two pixels each way so that noise has little part in it."""
     smaller = F.avg_pool2d(windows, 2)
     return math.hypot(*(float(smaller.diff(dim=axis).square().mean().sqrt()) for axis in (1, 2))) / 2
+
+
+def _measured(view: View, found: Survey, noise: Noise | None) -> tuple[Spectrum, float, float]:
+    """The most detailed windows, their noise, and the white noise in the picture's samples that `noise` leaves out.
+
+    The estimator of noise understates faint grain, so that a clean picture stays as it is. Deblurring amplifies it.
+    """
+    spectrum, known = Spectrum(detailed_windows(view, found)), _grey_noise(noise, view)
+    level = max(known, spectrum.floor())
+    return spectrum, level, view.factor * math.sqrt(len(view.y) * (level**2 - known**2))
 
 
 def _grey_noise(noise: Noise | None, view: View) -> float:

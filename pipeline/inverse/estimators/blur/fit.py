@@ -24,8 +24,8 @@ def misfit(windows: Tensor, kernel: Tensor, noise: float) -> float:
     response = response_of(kernel.to(windows), canvas.size)
     canvas.settle(response, 4)
     blurred = irfft2(rfft2(_deconvolved(canvas, response, noise).clamp(0, 1)) * response, canvas.size)
-    # Within the kernel's reach of an edge, the error is partly that of the guess at what lies beyond.
-    border = min(max(_BORDER, len(kernel) // 2), min(windows.shape[1:]) // 4)
+    # Within the kernel's length of an edge, the error is partly that of the guess at what lies beyond.
+    border = min(max(_BORDER, len(kernel)), min(windows.shape[1:]) // 4)
     squares = F.pad((canvas.inside(blurred) - windows).square(), (-border,) * 4)
     cells = F.avg_pool2d(squares, _CELL).flatten().sqrt()
     worst = cells.topk(min(len(cells), 2 + int(_WORST * len(cells)))).values.mean()

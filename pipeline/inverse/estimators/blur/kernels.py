@@ -64,7 +64,7 @@ def centred(kernel: Tensor) -> Tensor:
     whole = moments(kernel)[0].round()
     places = (kernel > 0).nonzero() - len(kernel) // 2 - whole
     kernel = resampled(kernel, 1, 2 * int(places.abs().max()) + 5, whole)
-    for _ in range(2):
+    for _ in range(5):
         down, across = torch.fft.fftfreq(len(kernel)).to(kernel) * moments(kernel)[0][:, None]
         angles = 2 * math.pi * (down[:, None] + across)
         kernel = torch.fft.ifft2(torch.fft.fft2(kernel) * torch.complex(angles.cos(), angles.sin())).real

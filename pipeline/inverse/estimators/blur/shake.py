@@ -25,8 +25,9 @@ _STEP, _COARSEST_SIDE, _ROUNDS = 0.72, 5, 5
 _LAST_PRICE, _POLISHING_PRICES, _JUDGING_PRICE = 6e-4, (4e-4, 1.5e-4), 2e-4
 _PRICE_OF_NOISE = 2
 """Every price is raised by this many times the noise's variance, or the image would take noise for edges."""
-_OWN_WIDTH = 0.5
-"""A sharp photograph's edges are this much softer than a step. That softness is no part of the shake."""
+_OWN_WIDTH, _KEPT_WIDTH = 0.5, 0.7
+"""A sharp photograph's edges are softer than a step, which is no part of the shake. The searches allow for the first
+width, as in a reduced picture. The last refinement allows for the second, as in a camera's own pixels."""
 _SMOOTHNESS = 0.06
 _STRAY = 0.05
 """A part of the kernel that lies apart is dropped if it has less than this share of the sum."""
@@ -45,6 +46,7 @@ class _Manner(NamedTuple):
     growth: float = 2.5
     """The factor on the weight of half-quadratic splitting at each step."""
     polishes: bool = False
+    own_width: float = _OWN_WIDTH
 
 
 _SEARCHES = (
@@ -55,7 +57,7 @@ _SEARCHES = (
     (8e-3, 1.5, _Manner(0.05, 0.04)),
 )
 """Each may end in a local minimum, so they differ: in the first price, in the kernel's side, and in their manner."""
-_ROUGH, _FINE = _Manner(0.01, 0.05, polishes=True), _Manner(0.01, 0.04, 1.6, polishes=True)
+_ROUGH, _FINE = _Manner(0.01, 0.05, polishes=True), _Manner(0.01, 0.04, 1.6, polishes=True, own_width=_KEPT_WIDTH)
 
 
 def find_shake(windows: Tensor, side: int, noise: float) -> Tensor | None:
@@ -92,13 +94,13 @@ def _search(windows: Tensor, side: int, first_price: float, last_price: float, m
     return kernel
 
 
-def _own_softness(canvas: Canvas) -> Tensor:
-    return response_of(soft_focus(_OWN_WIDTH, 0).to(canvas.y), canvas.size).real
+def _own_softness(canvas: Canvas, width: float = _OWN_WIDTH) -> Tensor:
+    return response_of(soft_focus(width, 0).to(canvas.y), canvas.size).real
 
 
 def _alternate(windows: Tensor, kernel: Tensor, prices: np.ndarray, manner: _Manner) -> Tensor:
     canvas = Canvas(windows, len(kernel) - 2)
-    own = _own_softness(canvas)
+    own = _own_softness(canvas, manner.own_width)
     for index, price in enumerate(prices.tolist()):
         response = response_of(kernel, canvas.size) * own
         canvas.settle(response, 1 if index else 3)
