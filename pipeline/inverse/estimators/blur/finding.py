@@ -115,7 +115,9 @@ def with_faint_noise(y: Tensor, damage: Damage) -> Damage:
     if response is None or response.abs().quantile(_STOPPED_SHARE) > _STOPPED or not (found := survey(view)):
         return damage
     *_, missed = _measured(view, found, damage.noise)
-    return replace(damage, noise=_raised(damage.noise, missed, 0, len(y))) if missed > _ROUNDING else damage
+    # More than faint noise would have been found already. It is texture, and the stated blur is too wide.
+    is_faint = _ROUNDING < missed < VISIBLE
+    return replace(damage, noise=_raised(damage.noise, missed, 0, len(y))) if is_faint else damage
 
 
 def suggested_sigma(y: Tensor, damage: Damage) -> float | None:

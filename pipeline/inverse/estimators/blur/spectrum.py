@@ -80,11 +80,14 @@ class Spectrum:
         """
         seen, passed = (self._sums(each) / self._counts.clamp_min(1) for each in (self.power, self._passed(kernel)))
         squares = self._frequencies[:, None].square()
-        stopped = (passed < _STOPPED).cummax(dim=0).values
-        weakened = ~stopped & (passed < _PASSED)
+        # In a small window, some cells hold no frequency.
+        stopped = ((passed < _STOPPED) & (self._counts > 0)).cummax(dim=0).values
+        weakened = ~stopped & (passed < _PASSED) & (self._counts > 0)
         if not weakened.any():
             return 0.0
-        coarse = (seen * squares / passed).where(weakened, 0).sum(dim=0) / weakened.sum(dim=0).clamp_min(1)
+        coarse = (seen * squares / passed.clamp_min(1e-5)).where(weakened, 0).sum(dim=0) / weakened.sum(
+            dim=0
+        ).clamp_min(1)
         beyond_noise = seen - noise**2 * (1.2 + 4 / self._samples.sqrt())
         fine = (beyond_noise * squares / (passed + 1e-5)).where(stopped & (self._counts > 0), 0)
         return float((fine / (coarse + coarse.mean() + 1e-12) * 2).max())

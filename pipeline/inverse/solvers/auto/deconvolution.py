@@ -67,8 +67,8 @@ class Deconvolve(Annealed):
         """`scene` is the last estimate over the FFT's whole period. It is updated, for what lies past the edges."""
         inside, blur = (..., slice(x.shape[2]), slice(x.shape[3])), before_mask(problem.operator)
         scene[inside] = x
-        if isinstance(blur, Blur) and blur.open_edges:
-            misfit = 2 * problem.y - wiener.measure(scene + 1)[inside]
+        if any(isinstance(each, Blur) and each.open_edges for each in getattr(blur, "operators", (blur,))):
+            misfit = 2 * problem.y - wiener.measure(scene + 1)[..., : problem.y.shape[2], : problem.y.shape[3]]
         else:
             misfit = 2 * problem.misfit(to_unit_range(x))
         holes = None
