@@ -1,7 +1,6 @@
 """Train the dust detector on simulated scans, made from openly licensed photographs and real outlines of dust.
 
-python -m scripts.train_dust DATA/open --steps 4750 --output first.safetensors
-python -m scripts.train_dust DATA/open --start first.safetensors
+python -m scripts.train_dust DATA/open
 """
 
 import argparse
@@ -11,13 +10,15 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.nn.functional as F
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor
 
 from pipeline.inverse.estimators.dust.network import WEIGHTS, DustNetwork
+from pipeline.training.muon import Muon, hidden_matrices
 from scripts.dust.scans import Scans
 
-SIDE, BATCH, CLEAN_SHARE = 80, 12, 0.25
+SIDE, BATCH, CLEAN_SHARE, POOL = 96, 12, 0.25, 6000
+LEARNING_RATE = 0.002
 
 
 def losses(logits: Tensor, scans: Tensor, change: Tensor) -> tuple[Tensor, Tensor]:
@@ -37,50 +38,52 @@ def losses(logits: Tensor, scans: Tensor, change: Tensor) -> tuple[Tensor, Tenso
     return (share * miss * F.softplus(-logits)).mean((1, 2, 3)), (share * alarm * F.softplus(logits)).mean((1, 2, 3))
 
 
-def orthogonalised(update: Tensor) -> Tensor:
-    """The Newton-Schulz step of Muon (Jordan et al., 2024). PyTorch's Muon takes no convolutions."""
-    x = update.flatten(1) / (update.norm() + 1e-12)
-    for _ in range(5):
-        gram = x @ x.T
-        x = 3.4445 * x + (2.0315 * gram @ gram - 4.775 * gram) @ x
-    return x.reshape(update.shape)
+class HardPlaces:
+    """Few places in a photograph look like dust. Those that raised a false alarm are shown again."""
+
+    def __init__(self, scans: Scans) -> None:
+        self.scans, self.places, self.alarms = scans, [scans.place() for _ in range(POOL)], np.full(POOL, 1e-4)
+
+    def draw(self, count: int) -> np.ndarray:
+        """Indices of places. Half are new, and replace harmless ones."""
+        random, chances = self.scans.random, np.sqrt(self.alarms)
+        again = random.choice(POOL, count // 2, p=chances / chances.sum())
+        some = random.choice(POOL, (count - len(again), 8), replace=False)
+        new = some[np.arange(len(some)), self.alarms[some].argmin(axis=1)]
+        for index in new:
+            self.places[index], self.alarms[index] = self.scans.place(), 1e-4
+        return random.permutation(np.r_[again, new])
+
+    def note(self, indices: np.ndarray, logits: Tensor, change: Tensor) -> None:
+        undamaged = F.max_pool2d(change, 4) < 0.05
+        alarms = (F.softplus(F.max_pool2d(logits.detach(), 4)).square() * undamaged).mean(dim=(1, 2, 3))
+        self.alarms[indices] += 0.6 * (alarms.clamp(1e-6, 0.1).numpy() - self.alarms[indices])
 
 
-def train(scans: Scans, steps: int, output: Path, start: Path | None) -> None:
+def train(scans: Scans, steps: int, output: Path) -> None:
     torch.manual_seed(0)
-    network, random = DustNetwork().to(memory_format=torch.channels_last), scans.random
-    torch.nn.init.constant_(network.last[-1].bias, -4)
-    if start:
-        network.load_state_dict(load_file(start))
-    momenta = {each: torch.zeros_like(each) for each in network.parameters() if each.ndim == 4 and len(each) > 1}
-    adam = torch.optim.Adam([each for each in network.parameters() if each not in momenta], betas=(0.9, 0.99))
-    # Photographs that raise false alarms are shown more often.
-    sizes, alarms = np.sqrt([photo.width * photo.height for photo in scans.photos]), np.full(len(scans.photos), 0.01)
-    recent = []
+    torch.set_flush_denormal(True)
+    network, hard = DustNetwork().to(memory_format=torch.channels_last), HardPlaces(scans)
+    torch.nn.init.constant_(network.last.bias, -4)
+    matrices = hidden_matrices(network)
+    others = [each for each in network.parameters() if each not in set(matrices)]
+    optimisers, recent = (Muon(matrices), torch.optim.Adam(others, betas=(0.9, 0.99), fused=True)), []
     for step in range(1, steps + 1):
-        # The statistics of so small a batch are noisy, so the last steps go without them.
-        network.train(step < 0.5 * steps)
-        chances = sizes * (alarms + 2 * alarms.mean())
-        photos = random.choice(len(sizes), BATCH, p=chances / chances.sum())
-        clean = round(CLEAN_SHARE * BATCH)
-        pairs = [scans.scan(photo, damaged=index >= clean) for index, photo in enumerate(photos)]
+        chosen = hard.draw(BATCH)
+        pairs = [scans.scan(hard.places[each], index >= CLEAN_SHARE * BATCH) for index, each in enumerate(chosen)]
         x, change = (torch.from_numpy(np.stack(each)).float() for each in zip(*pairs, strict=True))
-        missed, false = losses(network(x), x, change[:, None])
+        missed, false = losses(logits := network(x), x, change[:, None])
         network.zero_grad()
         (missed + false).mean().backward()
-        torch.nn.utils.clip_grad_norm_(network.parameters(), 1, error_if_nonfinite=True)
-        rate = min(step / 50, 1.01 - step / steps)
-        adam.param_groups[0]["lr"] = 0.002 * rate
-        adam.step()
-        with torch.no_grad():
-            for weight, momentum in momenta.items():
-                update = weight.grad.lerp(momentum.lerp_(weight.grad, 0.07), 0.93)
-                weight.mul_(1 - 0.0004 * rate).sub_(orthogonalised(update), alpha=0.006 * rate)
-        alarms[photos[:clean]] += 0.15 * (false[:clean].detach().numpy() - alarms[photos[:clean]])
+        torch.nn.utils.clip_grad_norm_(network.parameters(), 0.5, error_if_nonfinite=True)
+        for optimiser in optimisers:
+            optimiser.param_groups[0]["lr"] = LEARNING_RATE * min(step / 100, 1.005 - step / steps)
+            optimiser.step()
+        hard.note(chosen, logits, change[:, None])
         recent.append((missed.mean().item(), false.mean().item()))
         if step % 250 == 0 or step == steps:
             print(f"step {step}, {time.process_time():.0f} s: misses and false alarms {np.mean(recent, 0)}", flush=True)
-            save_file({name: each.contiguous() for name, each in network.state_dict().items()}, output)
+            save_file({name: each.half().contiguous() for name, each in network.state_dict().items()}, output)
             recent.clear()
 
 
@@ -90,11 +93,10 @@ def main() -> None:
     parser.add_argument("--fonts", type=Path, default=Path("/usr/share/fonts"), help="a folder with TrueType fonts")
     parser.add_argument("--steps", type=int, default=6_500)
     parser.add_argument("--output", type=Path, default=WEIGHTS)
-    parser.add_argument("--start", type=Path, help="weights to go on from")
     arguments = parser.parse_args()
     photos = sorted(arguments.data.glob("photos/*/*"))
-    scans = Scans(photos, arguments.data / "artefacts.parquet", arguments.fonts, SIDE, seed=1, variety=10)
-    train(scans, arguments.steps, arguments.output, arguments.start)
+    scans = Scans(photos, arguments.data / "artefacts.parquet", arguments.fonts, SIDE, seed=1, variety=20)
+    train(scans, arguments.steps, arguments.output)
 
 
 if __name__ == "__main__":

@@ -76,10 +76,10 @@ def scratches(random: Generator) -> np.ndarray:
 
 def cracks(random: Generator) -> np.ndarray:
     """They wander, branch, swell and flake, as a print's emulsion does along a fold."""
-    canvas, thickness, rough = _Canvas(), log_uniform(random, 0.7, 3.5), random.uniform(0.1, 0.6)
+    canvas, thickness, rough = _Canvas(), log_uniform(random, 0.6, 4), random.uniform(0.1, 0.6)
     waiting = [
         (random.uniform(0, SIDE, 2), random.uniform(0, 2 * np.pi), thickness * log_uniform(random, 0.5, 1.5), 150)
-        for _ in range(random.integers(8, 24))
+        for _ in range(round(log_uniform(random, 8, 50) / thickness**0.3))
     ]
     while waiting:
         start, angle, width, longest = waiting.pop()
@@ -152,12 +152,28 @@ def wires(random: Generator) -> np.ndarray:
     canvas = _Canvas()
     for _ in range(random.integers(3, 7)):
         centre, angle = random.uniform(0, SIDE, 2), random.uniform(0, 2 * np.pi)
-        width, opacity, fan = log_uniform(random, 0.5, 2.5), random.uniform(0.6, 1), random.random() < 0.5
-        sag = random.normal(0, 0.004) * (random.random() < 0.5) * np.arange(100)
+        width, opacity, fan = log_uniform(random, 0.5, 3.5), random.uniform(0.6, 1), random.random() < 0.5
+        sag = random.normal(0, log_uniform(random, 0.003, 0.03)) * (random.random() < 0.5) * np.arange(100)
         for _ in range(random.integers(1, 7)):
             angles = angle + random.normal(0, 0.2 if fan else 0.01) + sag
             start = centre - 300 * np.array([np.cos(angle), np.sin(angle)]) + random.normal(0, 1 if fan else 18, 2)
             canvas.line(_path(start, angles, 8), width, opacity)
+    return canvas.sheet(random.uniform(0.3, 0.7))
+
+
+def poles(random: Generator) -> np.ndarray:
+    """Masts, spires and railings: upright and even, and mostly on a foot or with a bar across."""
+    canvas = _Canvas()
+    for foot in random.uniform(0, SIDE, (random.integers(25, 60), 2)):
+        width, height, opacity = log_uniform(random, 1, 4), log_uniform(random, 14, 130), random.uniform(0.6, 1)
+        up = height * np.array([random.normal(0, 0.04), -1])
+        for part, taper in zip(np.arange(4) / 4, np.linspace(1, random.uniform(0.5, 1), 4), strict=True):
+            canvas.line(foot + up * np.array([[part], [part + 0.25]]), width * taper, opacity)
+        if random.random() < 0.8:
+            canvas.disc(foot, width * np.array([random.uniform(2, 9), random.uniform(1, 3)]), random.uniform(0.5, 1))
+        for part in random.uniform(0.3, 1, random.integers(3)):
+            arm = np.array([[-1, 0], [1, 0]]) * height * random.uniform(0.05, 0.35)
+            canvas.line(foot + part * up + arm, 0.7 * width, opacity)
     return canvas.sheet(random.uniform(0.3, 0.7))
 
 
@@ -173,7 +189,7 @@ def beads(random: Generator) -> np.ndarray:
 
 
 def eyes(random: Generator) -> np.ndarray:
-    """(3, SIDE, SIDE): the whites, the dark of irises, lashes and brows, and the catchlights, to paint in turn."""
+    """(3, SIDE, SIDE): the whites, the dark irises, lashes, brows and frames, and the lights, to paint in turn."""
     white, dark, light = _Canvas(), _Canvas(), _Canvas()
     for place in np.mgrid[32:SIDE:64, 32:SIDE:64].reshape(2, -1).T:
         centre, iris = place + random.normal(0, 5, 2), log_uniform(random, 2, 11)
@@ -184,6 +200,9 @@ def eyes(random: Generator) -> np.ndarray:
         lid = np.c_[2.3 * across, opening * (across**2 - 1)] * iris
         dark.line(centre + lid, iris * random.uniform(0.2, 0.5), random.uniform(0.5, 1))
         dark.line(centre + 1.2 * lid - [0, 2.3 * iris], iris * 0.6, random.uniform(0, 0.6))
+        if iris < 6 and random.random() < 0.3:
+            frame = _path(centre - [0.3 * iris, 3.4 * iris], np.linspace(0, 2 * np.pi, 37), 0.6 * iris)
+            (light if random.random() < 0.5 else dark).line(frame, random.uniform(0.7, 2), random.uniform(0.5, 1))
         centre = centre + np.array([random.normal(0, 0.3 * iris), 0])
         dark.disc(centre, iris * np.array([1, min(1, opening)]), random.uniform(0.45, 1))
         dark.disc(centre, iris * 0.45, 1)

@@ -226,13 +226,10 @@ def test_a_long_shake_of_a_large_scan_is_traced_on_a_smaller_copy():
 
 
 def test_a_found_blur_is_undone_in_an_enlarged_picture_up_to_its_edges():
-    y, truth = (
-        with_noise(SOFT[:128, :128], 1.5),
-        ndimage.zoom(SHARP[:128, :128], 2, order=1, grid_mode=True, mode="nearest"),
-    )
+    y, truth = with_noise(SOFT[:128, :128], 1.5), SHARP[:128, :128]
     result = reconstruct(y[None] / 255, {"kind": "downsample", "factor": 2}, repair=["noise", "blur"])
     assert result.details["found"]["blur"]["sigma"] == pytest.approx(1.5, rel=0.15)
-    assert psnr(255 * result.x[0], truth) > psnr(np.kron(y, np.ones((2, 2))), truth) + 2
+    assert psnr(255 * result.x.reshape(128, 2, 128, 2).mean(axis=(1, 3)), truth) > psnr(y, truth) + 2
 
 
 def test_too_wide_a_stated_blur_does_not_make_texture_count_as_noise():

@@ -36,7 +36,7 @@ def find_dust(y: Tensor, damage: Damage) -> Estimate | None:
         return Estimate(damage.noting("dust", _left(marks, "that may be dust", doubt)), confidence)
     if passed_over:
         doubt = "they could as well be highlights or lines of the picture"
-        damage = damage.noting("marks", _left(passed_over, "that may be cracks or blots", doubt))
+        damage = damage.noting("marks", _left(passed_over, "that may be scratches or blots", doubt))
         if not marks:
             return Estimate(damage, confidence)
     return _masked(damage, size, marks, confidence, "picture")

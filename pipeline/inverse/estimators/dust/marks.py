@@ -33,10 +33,14 @@ class Mark:
     """(2, N): rows and columns, in a picture that is reduced by `factor`."""
     factor: int
     strength: float
-    """The highest score of its pixels."""
+    """The mean score of its surest quarter. The highest would favour a long mark, such as a rope, by chance."""
     length: float
     width: float
     """The diameter of the largest disc in it. Like the length, it is in reduced pixels."""
+    bend: float
+    """Its root mean square distance from a straight line, beyond what its thickness gives, over its length."""
+    slant: float
+    """Its angle to the nearest row or column, in radians."""
     ground: float
     """The brightness around it."""
     clutter: float
@@ -56,6 +60,10 @@ class Mark:
     @property
     def is_line(self) -> bool:
         return self.length > 4 * self.width + 6
+
+    @property
+    def is_light(self) -> bool:
+        return self.contrast > 0
 
     def at_full_size(self, size: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
         """An index into the picture itself."""
@@ -104,18 +112,29 @@ def marks_in(
         if kept.any():
             bare = ~ndimage.binary_dilation(suspect[rows, columns], iterations=_WIDEST_HALO)
             far = ndimage.uniform_filter(np.where(bare, shades, ground), _GRAIN)[bare & (distance <= _FAR)]
+            length, bend, slant = _course(np.array(np.nonzero(own)))
             yield Mark(
                 (pixels[:, kept] + origin).astype(np.int32),
                 factor,
-                strength=float(score[rows, columns][own].max()),
-                length=float(np.hypot(*np.ptp(np.nonzero(own), axis=1))) + 1,
+                strength=float(np.sort(score[rows, columns][own])[own.sum() * 3 // 4 :].mean()),
+                length=length,
                 width=2 * float(ndimage.distance_transform_edt(np.pad(own, 1)).max()) - 1,
+                bend=bend,
+                slant=slant,
                 ground=ground,
                 clutter=float(around.std()) if around.size else 0.0,
                 unrest=float(far.std()) if far.size else 1.0,
                 contrast=float(shades[own].mean()) - ground,
                 counts=bool(kept[0]),
             )
+
+
+def _course(pixels: np.ndarray) -> tuple[float, float, float]:
+    """The length, bend and slant of a mark's pixels (2, N)."""
+    length = float(np.hypot(*np.ptp(pixels, axis=1))) + 1
+    variances, axes = np.linalg.eigh(np.cov(pixels, bias=True))
+    spread, thickness = np.sqrt(max(0, variances[0])), pixels.shape[1] / length
+    return length, float(spread - thickness / 3) / length, float(np.arcsin(np.abs(axes[:, 1]).min()))
 
 
 def _halo(shades: np.ndarray, distance: np.ndarray) -> int:

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 WEIGHTS = Path(__file__).with_name("weights.safetensors")
 STRIDE = 8
 """An image's sides must be multiples of this."""
-_WIDTHS = (8, 24, 40, 56)
+_FEATURES, _WIDTHS = 8, (24, 48, 80)
+"""The levels have a half, a quarter and an eighth of the image's side."""
 
 
 class DustNetwork(nn.Module):
@@ -20,23 +21,36 @@ class DustNetwork(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        fine, *_, coarse = _WIDTHS
-        self.first = nn.Conv2d(8, fine, 3, padding=1)
-        self.down = nn.ModuleList(nn.Sequential(_layer(a, b, stride=2), _layer(b, b)) for a, b in pairwise(_WIDTHS))
+        fine, middle, coarse = _WIDTHS
+        self.first = nn.Conv2d(_FEATURES, fine, 4, stride=2, padding=1)
+        self.before = nn.ModuleList([_Block(fine, 1), _Block(middle, 3), _Block(coarse, 3)])
+        self.after = nn.ModuleList([_Block(fine, 1), _Block(middle, 3), _Block(coarse, 3)])
+        self.down = nn.ModuleList(nn.Conv2d(a, b, 2, stride=2) for a, b in pairwise(_WIDTHS))
+        self.up = nn.ModuleList(nn.ConvTranspose2d(b, a, 2, stride=2) for a, b in pairwise(_WIDTHS))
         self.context = nn.Conv2d(coarse, coarse, 1)
-        self.up = nn.ModuleList(nn.Sequential(_layer(b, b), nn.Conv2d(b, a, 1)) for a, b in pairwise(_WIDTHS))
-        self.last = nn.Sequential(nn.Conv2d(fine, fine, 3, padding=1), nn.ReLU(inplace=True), nn.Conv2d(fine, 1, 1))
+        self.last = nn.Conv2d(fine, 4, 1)
 
     def forward(self, images: Tensor) -> Tensor:
         x, skips = self.first(_features(images)), []
-        for down in self.down:
-            skips.append(x)
-            x = down(x.relu())
+        for block, down in zip(self.before, self.down, strict=False):
+            skips.append(x := block(x))
+            x = down(x)
+        x = self.before[-1](x)
         # One speck among many is likelier to be dust, and one among letters a full stop.
-        x = x + self.context(_mean(_mean(x, 1, 13), 13, 1))
-        for up in reversed(self.up):
-            x = (F.interpolate(up(x), scale_factor=2) + skips.pop()).relu_()
-        return self.last(x)
+        x = self.after[-1](x + self.context(_mean(_mean(x.relu(), 1, 13), 13, 1)))
+        for level in reversed(range(len(skips))):
+            x = self.after[level](self.up[level](x) + skips[level])
+        return F.pixel_shuffle(self.last(x), 2)
+
+
+class _Block(nn.Module):
+    def __init__(self, width: int, second_side: int) -> None:
+        super().__init__()
+        self.first = nn.Conv2d(width, width, 3, padding=1)
+        self.second = nn.Conv2d(width, width, second_side, padding=second_side // 2)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.second(self.first(x).relu_()).add_(x)
 
 
 @cache
@@ -45,12 +59,7 @@ def shipped(device: torch.device) -> DustNetwork:
     with torch.device("meta"):  # Initial weights would draw from the caller's random numbers.
         network = DustNetwork()
     network.load_state_dict(load_file(WEIGHTS), assign=True)
-    return network.eval().requires_grad_(False).to(device, torch.float32)
-
-
-def _layer(inputs: int, outputs: int, stride: int = 1) -> nn.Module:
-    convolution = nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
-    return nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
+    return network.requires_grad_(False).to(device, torch.float32)
 
 
 def _mean(x: Tensor, height: int, width: int) -> Tensor:
