@@ -13,7 +13,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pipeline.inverse.assembly import whole_operator
 from pipeline.inverse.estimators.base import Damage, Estimate, Finding
 from pipeline.inverse.estimators.blur.fit import misfit
 from pipeline.inverse.estimators.blur.kernels import centred, length, resampled, soft_focus_of, span
@@ -106,7 +105,7 @@ def find_blur(y: Tensor, damage: Damage) -> Estimate | None:
 
 def with_faint_noise(y: Tensor, damage: Damage) -> Damage:
     """An estimated noise, raised to all that the picture shows where a stated blur has removed the scene."""
-    blur = before_mask(whole_operator(damage))
+    blur = before_mask(damage.operator.stored()) if damage.operator else None
     if not isinstance(blur, Blur) or not isinstance(damage.noise, Gaussian) or damage.noise.sigma > VISIBLE:
         return damage
     tensors, frequencies = {name: each[None] for name, each in damage.tensors.items()}, torch.fft.fftfreq(32).float()
