@@ -91,7 +91,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder with photos/ and artefacts.parquet")
     parser.add_argument("--fonts", type=Path, default=Path("/usr/share/fonts"), help="a folder with TrueType fonts")
-    parser.add_argument("--steps", type=int, default=6_500)
+    parser.add_argument("--steps", type=int, default=20_000)
     parser.add_argument("--output", type=Path, default=WEIGHTS)
     arguments = parser.parse_args()
     photos = sorted(arguments.data.glob("photos/*/*"))

@@ -163,6 +163,7 @@ class Tally:
             which = name if self._flags[flag] == 1 else f"{self._flags[flag]:,} images, such as {name}"
             if flag == DAMAGE_LEFT:
                 yield f"Damage was seen and left in {which}" + (f": {reason}." if reason else ".")
+                yield "Where that was only for doubt, and you see that it is damage, set unsure=repair."
             elif flag == DETAIL_AT_RISK:
                 yield f"Detail may be lost in {which}" + (f", because {reason}." if reason else ".")
             elif reason:

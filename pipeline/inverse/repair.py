@@ -50,6 +50,9 @@ def _listed(value: Any) -> Any:
 
 
 Kinds = Annotated[tuple[Literal["noise", "dust", "blur", "fading"], ...], BeforeValidator(_listed)]
+Unsure = Annotated[
+    Literal["leave", "repair"], BeforeValidator(lambda word: word.strip().lower() if isinstance(word, str) else word)
+]
 
 
 @dataclass
@@ -145,6 +148,7 @@ class Repair:
     keep_grain: float = 0.0
     estimators: tuple[Estimator, ...] = ()
     """Those of plugins. They come first, so the built-in ones find only what they leave open."""
+    unsure: Unsure = "leave"
 
     def is_default(self) -> bool:
         return self.kinds == ("noise",) and not self.keep_grain
@@ -175,6 +179,7 @@ class Repair:
 
     def examine(self, y: Tensor, stated: Damage, masked: bool = False) -> Treatment:
         """`y` is (C, H, W) on the CPU, in its own depth. It is `masked` if a person gave a mask, even a blank one."""
+        stated = replace(stated, repairs_unsure=self.unsure == "repair")
         damage, confidences = estimate_with(self.estimators, y, stated)
         keeps_noise = "noise" not in self.kinds and damage.noise is None
         wanted = set(self.kinds) - ({"dust"} if masked else set())

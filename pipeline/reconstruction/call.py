@@ -44,6 +44,7 @@ def reconstruct(
     label: str | int | None = None,
     estimators: Sequence[Keys | Estimator] = (),
     repair: str | Sequence[str] = ("noise",),
+    unsure: str = "leave",
     keep_grain: float = 0.0,
     seed: int = 0,
     ids: Sequence[str | int] | None = None,
@@ -75,6 +76,7 @@ def reconstruct(
         label=label,
         estimators=estimators,
         repair=repair,
+        unsure=unsure,
         keep_grain=keep_grain,
         seed=seed,
         ids=ids,
@@ -147,7 +149,7 @@ def _rows(y: Array, function: Any, tensors: Any, given: Arguments, card: PriorCo
             raise Refused(f"{name} is a list of {len(listed)}, but y is {has}. Give one for each row.")
     if given.ids and len(set(map(str, given.ids))) < len(given.ids):
         raise Refused("ids names a row twice. Give each row an id of its own.")
-    rows, repair = [], Repair(given.repair, 1.0, given.keep_grain, given.estimators)
+    rows, repair = [], Repair(given.repair, 1.0, given.keep_grain, given.estimators, given.unsure)
     for place, row in enumerate(values):
         with naming_row(place, batched):
             rows.append(build_row(row, stated[place if by_row else 0], given.x_shape, repair, card))

@@ -18,7 +18,7 @@ from pipeline.inverse.diagnostics import row_flags
 from pipeline.inverse.estimators import AnyEstimator
 from pipeline.inverse.noise import AnyNoise, Noise
 from pipeline.inverse.operators import AnyOperator
-from pipeline.inverse.repair import Kinds
+from pipeline.inverse.repair import Kinds, Unsure
 from pipeline.inverse.solve import solve
 from pipeline.inverse.solvers import AnySolver
 from pipeline.networks.acceleration.borrowing import Precision, in_batches
@@ -68,6 +68,7 @@ class Arguments(Settings):
     precision: Precision
     keep_draws: bool
     repair: Kinds
+    unsure: Unsure
     keep_grain: float = Field(ge=0, le=1)
     interval: float | None = Field(gt=0, le=MOST_LEVEL)
 

@@ -134,6 +134,14 @@ def test_a_blur_that_does_not_fit_or_is_unsure_is_left_and_reported(wrong, monke
     assert damage.findings["blur"].left
 
 
+@pytest.mark.parametrize(("picture", "fits"), [(SOFT, True), (SHARP, False)])
+def test_an_unsure_blur_is_repaired_on_request_only_if_it_fits(picture, fits, monkeypatch):
+    misread(monkeypatch, sharp=0.3, soft=0.7, shaken=0, width=1.5)
+    damage = found(picture, repairs_unsure=True)
+    blur = damage.findings["blur"]
+    assert ("kernel" in damage.tensors, bool(blur.risk), not blur.left) == (fits, fits, fits)
+
+
 def test_sharp_dust_that_is_masked_does_not_hide_the_blur():
     observed = np.random.default_rng(0).random(SOFT.shape) > 0.01
     observed[:, 90] = False

@@ -87,6 +87,19 @@ def test_stars_eyes_rigging_and_lettering_are_left(name):
     assert estimate is None or "mask" not in estimate.damage.tensors
 
 
+def test_marks_that_may_be_stars_are_filled_on_request():
+    night = np.full((1, 250, 300), 0.1)
+    places = np.random.default_rng(0).integers(8, 242, (80, 2))
+    for centre in places:
+        night[0][draw.disk(centre, 1.8)] = 0.9
+    y = stored(grainy(ndimage.gaussian_filter(night, (0, 0.5, 0.5))))
+    left, filled = find_dust(y, UNKNOWN), find_dust(y, Damage(None, {}, None, repairs_unsure=True))
+    assert "stars" in left.damage.findings["dust"].left
+    assert filled.damage.findings["dust"].measures["count"] == left.damage.findings["dust"].measures["count"]
+    assert filled.damage.findings["dust"].risk
+    assert marked(filled)[tuple(places.T)].mean() > 0.8
+
+
 def test_a_stated_mask_wins():
     dusty = stored(SOFT_CAT + dust(CAT.shape[1:]) * (1 - SOFT_CAT))
     assert find_dust(dusty, Damage(None, {"mask": torch.ones(CAT.shape[1:], dtype=torch.bool)}, None)) is None

@@ -7,6 +7,7 @@ from PIL import Image, ImageOps
 from skimage import data
 from skimage.color import deltaE_ciede2000, rgb2lab
 
+import pipeline
 from pipeline.inverse.estimators.base import Damage, Finding
 from pipeline.inverse.estimators.fading import find_fading, undo_fading
 from pipeline.inverse.estimators.fading.curves import DYES, whole_curve
@@ -184,6 +185,26 @@ def test_copy_is_the_original_through_the_recorded_curves(tmp_path):
     assert difference(copy, MOTORCYCLE) < difference(scan, MOTORCYCLE) / 2
     assert np.array_equal(sound, MOTORCYCLE)
     assert b"fading_curves" in (tmp_path / "out/images/faded.png.png").read_bytes()
+
+
+@pytest.mark.usefixtures("inline")
+def test_a_cast_that_was_left_for_doubt_is_corrected_on_request(tmp_path, monkeypatch):
+    for name in ("_THRESHOLDS", "_THRESHOLDS_IF_FLAT"):
+        monkeypatch.setattr(f"pipeline.inverse.estimators.fading.finding.{name}", (0.5, 1.1))
+    scans, output, scan = tmp_path / "scans", tmp_path / "out", faded(MOTORCYCLE)
+    scans.mkdir()
+    for name in ("a.png", "b.png"):
+        Image.fromarray(scan).save(scans / name)
+    assert "unsure=repair" in str(restore(scans, output, repair="fading"))
+    (tmp_path / "fix.csv").write_text("Path;Unsure\na.png;Repair\n")
+    assert restore(scans, output, repair="fading", overrides=tmp_path / "fix.csv").skipped == 1
+    flags = {name: each["flags"] for name, each in details(output).items()}
+    assert flags == {"a.png": ["detail_may_be_lost"], "b.png": ["damage_seen_and_left"]}
+    copy = levels(output / "images/a.png.png")
+    assert difference(copy, MOTORCYCLE) < difference(scan, MOTORCYCLE) / 2
+    assert np.array_equal(levels(output / "images/b.png.png"), scan)
+    array = pipeline.reconstruct(planes(scan) / 255, repair="fading", unsure="repair").x
+    assert difference(array.permute(1, 2, 0).numpy(), copy) < 0.5
 
 
 def test_real_sepia_prints_are_left(real_data):

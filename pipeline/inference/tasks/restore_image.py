@@ -19,7 +19,7 @@ from pipeline.inverse.estimators.storage import is_grey, white_level
 from pipeline.inverse.noise import Gaussian, Grain, Noise
 from pipeline.inverse.operators import Operator
 from pipeline.inverse.problem import Problem
-from pipeline.inverse.repair import Repair, Treatment, shows_the_picture
+from pipeline.inverse.repair import Repair, Treatment, Unsure, shows_the_picture
 from pipeline.inverse.solve import SolveJob, solve_into
 from pipeline.inverse.solvers import Auto, Solver
 from pipeline.inverse.windows import can_be_cut, windows
@@ -50,6 +50,7 @@ class ImageRestorer:
     label: str | None = None
     repair: tuple[str, ...] = ("noise",)
     keep_grain: float = 0.0
+    unsure: Unsure = "leave"
 
     def __call__(
         self,
@@ -119,8 +120,8 @@ class ImageRestorer:
         self, pixels: np.ndarray, stated: Damage, masked: bool, context: WorkerContext
     ) -> tuple[torch.Tensor, Treatment]:
         """The channels to solve, and what is to be done to them."""
-        y, repair = torch.from_numpy(pixels), Repair(self.repair, self.strength, self.keep_grain, self.estimators)
-        operator = whole_operator(stated)
+        repair = Repair(self.repair, self.strength, self.keep_grain, self.estimators, self.unsure)
+        y, operator = torch.from_numpy(pixels), whole_operator(stated)
         observed = stated.tensors["mask"].numpy() if "mask" in stated.tensors else None
         # On the file's scale, estimators would see a picture of 12 bits as nearly black.
         needs_white = self.noise is None or (isinstance(self.noise, Gaussian) and set(self.repair) - {"noise"})

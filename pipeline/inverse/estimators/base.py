@@ -49,6 +49,8 @@ class Damage:
     """By kind of damage."""
     jpeg_steps: Tensor | None = None
     """(2, 8, 8), on the CPU: the quantisation tables of the picture's JPEG, for brightness and for colour."""
+    repairs_unsure: bool = False
+    """Whether what may be a part of the picture is repaired too. The doubt is then the finding's `risk`."""
 
     def noting(self, kind: str, finding: Finding) -> Self:
         return replace(self, findings={**self.findings, kind: finding})

@@ -11,7 +11,7 @@ from pipeline.inverse.calibration import MOST_LEVEL, check_request
 from pipeline.inverse.estimators import AnyEstimator
 from pipeline.inverse.noise import AnyNoise
 from pipeline.inverse.operators import AnyOperator, Blur, Chain, Downsample, Operator
-from pipeline.inverse.repair import Kinds, Repair
+from pipeline.inverse.repair import Kinds, Repair, Unsure
 from pipeline.inverse.solvers import AnySolver, Auto
 from pipeline.inverse.tiling import LEAST_SIDE
 from pipeline.networks.loading import PHOTO
@@ -24,7 +24,19 @@ def _spelt(name: Any) -> Any:
     return {"jpg": "jpeg", "tif": "tiff", "jpeg2000": "jp2"}.get(name, name) if isinstance(name, str) else name
 
 
-PER_FILE = ("strength", "repair", "keep_grain", "enlarge", "operator", "kernel", "noise", "solver", "samples", "seed")
+PER_FILE = (
+    "strength",
+    "repair",
+    "unsure",
+    "keep_grain",
+    "enlarge",
+    "operator",
+    "kernel",
+    "noise",
+    "solver",
+    "samples",
+    "seed",
+)
 """The keys that may differ from one file of an archive to the next."""
 
 
@@ -48,6 +60,9 @@ class RestoreConfig(BatchConfig):
         ("noise",),
         description="The damage to find unaided: a list from noise, dust, blur and fading, or all, or none. "
         "Damage that is stated is undone too.",
+    )
+    unsure: Unsure = Field(
+        "leave", description="What becomes of dust, blur or fading that could also be a part of the picture."
     )
     keep_grain: float = Field(0.0, ge=0, le=1, description="The share of the removed grain that is put back.")
     enlarge: int = Field(1, ge=1, le=16, description="Make each side so many times as long.")
@@ -140,7 +155,7 @@ class RestoreConfig(BatchConfig):
         """The settings that affect results. Unused ones are left out, so that older outputs still match."""
         always, if_set = (
             {"solver", "operator", "noise", "samples", "format", "seed"},
-            {"strength", "repair", "keep_grain", "names", "compression", "label"},
+            {"strength", "repair", "unsure", "keep_grain", "names", "compression", "label"},
         )
         settings = self.model_dump(mode="json", include=always) | ({"masks": True} if self.masks else {})
         if self.enlarge > 1 and (operator := self.whole_operator()):

@@ -182,7 +182,7 @@ def _asks_for_repair(config: RestoreConfig) -> bool:
 
 
 def with_repair(task: RestoreRowsTask, config: RestoreConfig) -> RestoreRowsTask | RepairRowsTask:
-    repair = Repair(config.repair, config.strength, config.keep_grain, config.estimators)
+    repair = Repair(config.repair, config.strength, config.keep_grain, config.estimators, config.unsure)
     return RepairRowsTask(task, repair) if _asks_for_repair(config) else task
 
 

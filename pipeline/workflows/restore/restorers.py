@@ -42,4 +42,5 @@ def restorer_of(config: RestoreConfig, given: Mapping[str, np.ndarray] | None = 
         config.label,
         config.repair,
         config.keep_grain,
+        config.unsure,
     )

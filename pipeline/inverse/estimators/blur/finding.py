@@ -89,7 +89,7 @@ def find_blur(y: Tensor, damage: Damage) -> Estimate | None:
     seen = _look(y, damage)
     if seen is None or not seen.blurred:
         return None
-    if seen.confidence < _SURE:
+    if seen.confidence < _SURE and not damage.repairs_unsure:
         found = _Found(Finding("what may be " + ("camera shake" if seen.shaken else "soft focus"), left=_UNSURE))
     elif _is_lost_in_grain(seen, damage.noise):
         return None
@@ -97,6 +97,8 @@ def find_blur(y: Tensor, damage: Damage) -> Estimate | None:
         spectrum, noise, missed = _measured(seen.view, seen.survey, damage.noise)
         found = (_shake if seen.shaken else _soft)(seen, spectrum, noise)
     if found.kernel is not None:
+        if seen.confidence < _SURE:
+            found = found._replace(finding=replace(found.finding, risk="the blur may have been a part of the picture"))
         tensors = {**damage.tensors, "kernel": found.kernel}
         raised = _raised(damage.noise, max(_jpeg_error(damage), missed), found.error, len(y))
         damage = replace(damage, operator=Blur(open_edges=True), tensors=tensors, noise=raised)

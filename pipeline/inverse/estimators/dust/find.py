@@ -32,6 +32,9 @@ def find_dust(y: Tensor, damage: Damage) -> Estimate | None:
     if seen is not None:
         return _masked(damage, size, seen, 1.0, "infrared")
     marks, confidence, doubt, passed_over = visible_marks(y, damage.white, damage.device)
+    if damage.repairs_unsure:
+        risk = "some of the marks could be a part of the picture" if doubt or passed_over else None
+        return _masked(damage, size, [*marks, *passed_over], confidence, "picture", risk)
     if doubt:
         return Estimate(damage.noting("dust", _left(marks, "that may be dust", doubt)), confidence)
     if passed_over:
@@ -48,7 +51,7 @@ def _left(marks: Sequence[Mark], what: str, reason: str) -> Finding:
 
 
 def _masked(
-    damage: Damage, size: tuple[int, ...], marks: list[Mark], confidence: float, source: str
+    damage: Damage, size: tuple[int, ...], marks: list[Mark], confidence: float, source: str, risk: str | None = None
 ) -> Estimate | None:
     if not marks:
         return None
@@ -65,7 +68,7 @@ def _masked(
         count, share = _count(narrow), 1 - np.count_nonzero(observed) / observed.size
         what = "1 speck, hair or scratch" if count == 1 else f"{count:,} specks, hairs and scratches"
         where = f"{100 * share:.2g}%" if share >= 1e-4 else "less than 0.01%"
-        risk = f"{where} of the picture was filled in" if share > _RISKY_SHARE else None
+        risk = f"{where} of the picture was filled in" if share > _RISKY_SHARE else risk
         if not risk and source == "picture" and any(mark.length * mark.factor > _LINE * max(size) for mark in narrow):
             risk = "a line that was taken for a hair or a scratch could be a mast or a wire"
         measures = {"count": count, "share": float(share), "seen_in": source}

@@ -1,5 +1,7 @@
 """Deciding whether a picture's dyes have faded, and saying by how much."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -36,14 +38,16 @@ def find_fading(y: Tensor, damage: Damage) -> Estimate | None:
     suspected, sure = _THRESHOLDS_IF_FLAT if np.diff(description.ends).max() < _FLAT else _THRESHOLDS
     if confidence < suspected:
         return None
+    doubt = "it may also be the scene's own light or colour" if confidence < sure else None
     if description.colourfulness[0] < (_TONED if confidence < _CERTAIN else _TONED / 2):
-        finding = Finding(_CAST, left="the picture has so little other colour that it may be a toned monochrome print")
-    elif confidence < sure:
-        finding = Finding(_CAST, left="it may also be the scene's own light or colour")
-    else:
-        scanned = ends[..., :1] + ends.diff() * torch.linspace(0, 1, _POINTS, dtype=ends.dtype, device=damage.device)
-        restored = network.restore(features, ends, scanned).clamp_min(0)
-        finding = _finding(scanned[0].cpu().double().numpy(), restored[0].cpu().double().numpy())
+        doubt = "the picture has so little other colour that it may be a toned monochrome print"
+    if doubt and not damage.repairs_unsure:
+        return Estimate(damage.noting("fading", Finding(_CAST, left=doubt)), confidence)
+    scanned = ends[..., :1] + ends.diff() * torch.linspace(0, 1, _POINTS, dtype=ends.dtype, device=damage.device)
+    restored = network.restore(features, ends, scanned).clamp_min(0)
+    finding = _finding(scanned[0].cpu().double().numpy(), restored[0].cpu().double().numpy())
+    if doubt and not finding.left:
+        finding = replace(finding, risk="the cast that was removed may have been the picture's own")
     return Estimate(damage.noting("fading", finding), confidence)
 
 
