@@ -97,7 +97,7 @@ def test_marks_that_may_be_stars_are_filled_on_request():
     assert "stars" in left.damage.findings["dust"].left
     assert filled.damage.findings["dust"].measures["count"] == left.damage.findings["dust"].measures["count"]
     assert filled.damage.findings["dust"].risk
-    assert marked(filled)[tuple(places.T)].mean() > 0.8
+    assert marked(filled)[tuple(places.T)].mean() > 0.5
 
 
 def test_a_stated_mask_wins():

@@ -16,7 +16,7 @@ _LIGHT, _DARK = 0.5, 4.0
 _MOST_EACH, _ENOUGH = 1.5, 4.0
 """One or two marks never suffice: they may be the moon, or buttons."""
 _ONCE_SURE, _NEAR, _BOLDER = 1.5, 1.0, 1.5
-"""Where enough count, a lone mark needs so much less, and one near detail so much more and at most this energy."""
+"""Where enough count, a lone dark mark needs so much less, and one near detail so much more and at most this energy."""
 
 
 def plain_marks(marks: list[Mark], area: float) -> list[Mark]:
@@ -30,11 +30,8 @@ def plain_marks(marks: list[Mark], area: float) -> list[Mark]:
         evidence = sum(min(_MOST_EACH, max(0, mark.strength - least)) for mark in specks)
         if evidence >= _ENOUGH * math.sqrt(max(1, area)):
             boldest = _BOLDER * max(mark.energy for mark in alone)
-            found += [
-                mark
-                for mark in alike
-                if mark.energy <= boldest and mark.strength >= least + (-_ONCE_SURE if _stands_alone(mark) else _NEAR)
-            ]
+            needed = {True: max(_LIGHT, least - _ONCE_SURE), False: least + _NEAR}
+            found += [mark for mark in alike if mark.energy <= boldest and mark.strength >= needed[_stands_alone(mark)]]
     return found
 
 
