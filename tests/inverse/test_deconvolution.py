@@ -72,13 +72,13 @@ def test_the_profile_is_that_of_the_filters_error(operator):
         torch.testing.assert_close(*quarters, rtol=0.15, atol=0.03 * quarters[1].max().item())
 
 
-def restored(y, operator, noise, tensors=None, calls=None):
+def restored(y, operator, noise, tensors=None, calls=None, steps=10):
     prior = pipeline.load_prior("builtin:photo")
     if calls is not None:
         prior.network.register_forward_pre_hook(lambda _, given: calls.append(given[0][:, 0].numel()))
     y = torch.tensor(np.atleast_3d(y)).permute(2, 0, 1)[None] / 255
     problem = Problem(y, operator, noise, tensors or {}, operator.unknown_shape(tuple(y.shape[1:])))
-    return 255 * solve(prior, problem, Auto(), seed=0, ids="a").x[0].permute(1, 2, 0).numpy().clip(0, 1)
+    return 255 * solve(prior, problem, Auto(steps=steps), seed=0, ids="a").x[0].permute(1, 2, 0).numpy().clip(0, 1)
 
 
 def test_a_photograph_whose_scene_goes_on_past_its_edges_is_deblurred_up_to_them():
@@ -89,6 +89,12 @@ def test_a_photograph_whose_scene_goes_on_past_its_edges_is_deblurred_up_to_them
     assert psnr(x, truth) > psnr(y, truth) + 5
     assert psnr(x[:8], truth[:8]) > psnr(y[:8], truth[:8]) + 2
     assert len(calls) <= 4
+
+
+def test_more_steps_do_not_sharpen_too_much():
+    y = with_noise(ndimage.gaussian_filter(CLEAN.astype(float), 1.6, mode="mirror", axes=(0, 1)), 2.5)
+    usual, more = (restored(y, Blur(sigma=1.6), Gaussian(sigma=0.01), steps=steps) for steps in (10, 20))
+    assert psnr(more, CLEAN) > psnr(usual, CLEAN) - 0.1
 
 
 def test_a_kernel_that_does_not_sum_to_one_dims_the_measurement_and_not_the_result():

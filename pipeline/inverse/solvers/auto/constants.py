@@ -93,21 +93,22 @@ GRAIN_LEFT = 0.25
 
 GUESSES = 2
 """Holes in a nearly exact picture get this many passes in which the network is told of them, and then ADMM's steps."""
-FEW_HOLES_STEPS, MANY_HOLES_STEPS = 0.3, 0.7
+FEW_HOLES_STEPS, MANY_HOLES_STEPS = 0.3, 0.6
 """Those steps, as fractions of `solver.steps`."""
-FILLING_SIGMAS = 0.25, 0.1
+FILLING_SIGMAS = 0.17, 0.1
 HOLE_CELL, HOLE_MARGIN = 64, 31
 """Sparse holes are filled in cells of this side, each seen with this margin. The network takes that without padding."""
 DECONVOLUTION_STEPS = 0.3
 """The network's passes in a deconvolution, as a fraction of `solver.steps`."""
 MOST_DEBLURRING_STEPS, MOST_ENLARGING_STEPS = 6, 2
-"""Each pass adds detail for what it is told was lost, so further ones would sharpen too much."""
-DECONVOLUTION_SIGMAS = 0.3, 0.15
-FIRST_FILTER_NOISE = 0.3
+"""Further passes gain nothing, or sharpen too much."""
+DEBLURRING_SIGMAS, ENLARGING_SIGMAS = (1.0, 0.2), (0.3, 0.15)
+DEBLURRING_FIRST_NOISE, ENLARGING_FIRST_NOISE = (0.6, 1.5), (0.3, 1.0)
+"""The multiples of the noise's power that the first filter assumes, and that the network is then told of."""
 DEBLURRING_LOST, ENLARGING_LOST = (0.5, 0.2), (0.0, 1.0)
-"""The fractions of the lost detail that later steps give the network as noise, and as lost."""
-FINAL_FIT_SIGMA, FINAL_FIT_NOISE = 0.02, 0.005
-"""Up to this noise, a deconvolution ends by fitting y, since the network's own error is then the larger."""
+"""The fractions of the lost detail that the second step gives the network as noise, and as lost."""
+FINAL_FIT_SIGMA, FINAL_FIT_NOISE = 0.025, 0.005
+"""Enlarging ends by fitting y, as does deblurring up to this noise. With more, a photograph's edges would ring."""
 MOST_DEBLURRED_HOLES = 0.1
 """A deconvolution takes up to this fraction of missing pixels. It fills them smoothly, which suits dust."""
 EDGE_TOLERANCE = 0.02

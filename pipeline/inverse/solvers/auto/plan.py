@@ -173,13 +173,15 @@ class Planner:
 
     def _deconvolve(self, row: RowFacts, noise: Gaussian) -> Stage:
         if row.y_shape == row.x_shape:
-            most, lost = constants.MOST_DEBLURRING_STEPS, constants.DEBLURRING_LOST
+            most, sigmas = constants.MOST_DEBLURRING_STEPS, constants.DEBLURRING_SIGMAS
+            first, lost = constants.DEBLURRING_FIRST_NOISE, constants.DEBLURRING_LOST
         else:
-            most, lost = constants.MOST_ENLARGING_STEPS, constants.ENLARGING_LOST
+            most, sigmas = constants.MOST_ENLARGING_STEPS, constants.ENLARGING_SIGMAS
+            first, lost = constants.ENLARGING_FIRST_NOISE, constants.ENLARGING_LOST
         steps = min(most, max(1, round(constants.DECONVOLUTION_STEPS * self.steps)))
-        sigmas = constants.DECONVOLUTION_SIGMAS
-        final = constants.FINAL_FIT_SIGMA if noise.sigma <= constants.FINAL_FIT_NOISE else 0.0
-        return Deconvolve(steps, *sigmas, constants.FIRST_FILTER_NOISE, *lost, final, constants.EDGE_TOLERANCE)
+        fits = row.y_shape != row.x_shape or noise.sigma <= constants.FINAL_FIT_NOISE
+        final = constants.FINAL_FIT_SIGMA if fits else 0.0
+        return Deconvolve(steps, *sigmas, *first, *lost, final, constants.EDGE_TOLERANCE)
 
     def _denoises_first(self, row: RowFacts, noise: Gaussian) -> bool:
         """Only denoising uses the spectrum of grain, so grain is removed before any other damage."""
