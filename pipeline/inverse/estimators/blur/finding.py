@@ -97,9 +97,9 @@ def find_blur(y: Tensor, damage: Damage) -> Estimate | None:
         spectrum, noise, missed = _measured(seen.view, seen.survey, damage.noise)
         found = (_shake if seen.shaken else _soft)(seen, spectrum, noise)
     if found.kernel is not None:
+        tensors = {**damage.tensors, "kernel": found.kernel}
         if seen.confidence < _SURE:
             found = found._replace(finding=replace(found.finding, risk="the blur may have been a part of the picture"))
-        tensors = {**damage.tensors, "kernel": found.kernel}
         raised = _raised(damage.noise, max(_jpeg_error(damage), missed), found.error, len(y))
         damage = replace(damage, operator=Blur(open_edges=True), tensors=tensors, noise=raised)
     return Estimate(damage.noting("blur", found.finding), round(seen.confidence, 3))
