@@ -10,7 +10,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from pipeline.diffusion.denoiser import Denoiser, per_row
+from pipeline.diffusion.denoiser import per_row
 from pipeline.diffusion.noise_profile import NoiseMix, NoiseProfile
 from pipeline.diffusion.randomness import NoiseSource, PositionNoise, RowNoise, row_generator
 from pipeline.diffusion.samplers.base import OnProgress
@@ -21,7 +21,7 @@ from pipeline.inverse.problem import Problem, row_sum
 from pipeline.inverse.solvers import Solver
 from pipeline.inverse.symmetry import Symmetries
 from pipeline.inverse.tiling import Tiled
-from pipeline.inverse.windows import Window, release_freed_memory, windows
+from pipeline.inverse.windows import LARGE_PIXELS, Window, release_freed_memory, windows
 from pipeline.networks.prior import Prior
 from pipeline.units import ValueRange
 
@@ -100,9 +100,11 @@ class SolveJob:
     tile: int | None
     label: str | None = None
     keep_draws: bool = False
+    releases_memory: bool = False
 
-    def denoiser(self) -> Denoiser:
-        return self.prior if self.label is None else _OfClass(self.prior, self.prior.class_index(self.label))
+    def denoiser(self) -> Tiled:
+        own = self.prior if self.label is None else _OfClass(self.prior, self.prior.class_index(self.label))
+        return replace(Tiled.of(own, self.prior.card, self.tile), releases_memory=self.releases_memory)
 
 
 @dataclass(frozen=True)
@@ -141,6 +143,7 @@ def solve_into(
     `finish` changes each window's result once its fit has been judged.
     """
     parts = windows(problem, job.solver.is_local() and job.samples == 1)
+    job = replace(job, releases_memory=math.prod(problem.x_shape[1:]) > LARGE_PIXELS)
     fits, plans, spread = [], [], None
     for index, window in enumerate(parts):
         part = window.of(problem, device, white)
@@ -173,7 +176,7 @@ def _noise_maker(job: SolveJob, problem: Problem, window: Window, part: Problem)
 
 def _solve_window(job: SolveJob, problem: Problem, new_noise: NoiseMaker, on_progress: OnProgress) -> Solution:
     card, solver, ids, samples = job.prior.card, job.solver, job.ids, job.samples
-    denoiser, matched, spectrum = match_channels(Tiled.of(job.denoiser(), card, job.tile), card, problem)
+    denoiser, matched, spectrum = match_channels(job.denoiser(), card, problem)
     noise = card.noise if matched is problem and isinstance(denoiser, Tiled | GreyAsColour) else NoiseMix()
     facts = PriorFacts(card.sde, spectrum, card.patches, job.prior.parameter_count(), noise)
     groups = _rows_by_plan(solver.plans(matched, facts, draws=samples > 1))

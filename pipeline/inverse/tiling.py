@@ -13,6 +13,7 @@ from torch import Tensor
 
 from pipeline.diffusion.denoiser import Denoiser, mean_and_variance
 from pipeline.diffusion.noise_profile import NoiseProfile, told
+from pipeline.inverse.windows import release_freed_memory
 from pipeline.networks.prior import PriorConfig
 
 LOCAL_SIDE, LEAST_SIDE = 512, 64
@@ -30,6 +31,8 @@ class Tiled:
     overlap: int
     pixels_at_once: int = 0
     """On a GPU, tiles of one shape are batched up to this many pixels. A CPU gains nothing from that."""
+    releases_memory: bool = False
+    """Whether the heap's gaps are given back around each pass, so the network's do not add to the solver's."""
 
     @classmethod
     def of(cls, denoiser: Denoiser, card: PriorConfig, side: int | None = None) -> Self:
@@ -61,6 +64,7 @@ class Tiled:
         self, noisy: Tensor, sigma: Tensor, label: Tensor | None, profile: NoiseProfile | None = None
     ) -> tuple[Tensor, Tensor | None]:
         """The mean and the learned variance, if there is one, from all tiles."""
+        self._release()
         means, mixes = torch.zeros_like(noisy), None
         for batch in self._batches(noisy):
             stacked, repeated = partial(_stacked, [tile for tile, _ in batch]), partial(_repeated, len(batch))
@@ -75,7 +79,12 @@ class Tiled:
                 if whole is not None and values is not None:
                     for (tile, weight), part in zip(batch, values.split(len(noisy)), strict=True):
                         whole[tile].addcmul_(weight, part)
+        self._release()
         return means, mixes
+
+    def _release(self) -> None:
+        if self.releases_memory:
+            release_freed_memory()
 
     def _batches(self, image: Tensor) -> Iterator[list[Tile]]:
         by_shape: dict[torch.Size, list[Tile]] = defaultdict(list)

@@ -14,6 +14,8 @@ from pipeline.inverse.problem import Problem
 
 SIDE = 1024
 """The longest side of the part that a window keeps."""
+LARGE_PIXELS = 2**25
+"""Past this size a picture takes so much of a worker's memory that saving more is worth a little time."""
 _CONTEXT = 48
 """A window sees this many pixels around that part for the prior's sake, and more for the operator's."""
 _RINGING, _MOST_RINGING = 3, 128

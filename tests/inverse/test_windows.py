@@ -1,6 +1,7 @@
 """A large picture is solved window by window, and comes out as it would in one piece."""
 
 from dataclasses import replace
+from importlib import import_module
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import torch
 
 import pipeline
 from pipeline.diffusion.randomness import PositionNoise
-from pipeline.inverse import windows
+from pipeline.inverse import tiling, windows
 from pipeline.inverse.noise import Gaussian, Grain
 from pipeline.inverse.operators import Blur, Chain, Downsample, Identity, Mask, Operator
 from pipeline.inverse.problem import Problem
@@ -99,6 +100,16 @@ def test_a_picture_in_its_own_depth_keeps_every_observed_pixel_and_is_never_whol
     assert torch.equal(x.int() * observed, y.int())
     assert psnr(255 * x.numpy().astype(float) / torch.iinfo(dtype).max, 0.987 * 255 * CLEAN.numpy()) > 40
     assert 64 < max(widths) <= 176
+
+
+@pytest.mark.parametrize(("large_pixels", "releases"), [(10**6, False), (100, True)])
+def test_only_for_a_large_picture_is_memory_given_back_around_each_pass(large_pixels, releases, monkeypatch):
+    problem, calls = measured(Identity()), []
+    monkeypatch.setattr(import_module("pipeline.inverse.solve"), "LARGE_PIXELS", large_pixels)
+    monkeypatch.setattr(tiling, "release_freed_memory", lambda: calls.append(1))
+    job = SolveJob(pipeline.load_prior("builtin:photo"), Auto(steps=1), 0, ["a"], 1, 64)
+    solve_into(problem.blank(), job, problem, problem.y.device, lambda share: None)
+    assert bool(calls) == releases
 
 
 def noise_at(origin, size, shape, row="a"):

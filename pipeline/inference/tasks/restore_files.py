@@ -27,10 +27,10 @@ from pipeline.inference.tasks.folder_reader import FolderReader, ScanRow
 from pipeline.inference.tasks.records import ResultRows
 from pipeline.inference.tasks.restore_image import ImageRestorer
 from pipeline.inverse.solve import part_of
+from pipeline.inverse.windows import LARGE_PIXELS, release_freed_memory
 from pipeline.version import __version__
 
 MAX_INLINE_BYTES = 1_000_000
-LARGE_PIXELS = 2**25
 _ONE_LARGE_PICTURE = threading.RLock()
 
 MaskedPage = tuple[Page, np.ndarray | None]
@@ -109,6 +109,9 @@ class RestoreFilesTask(OverlappingTask):
             if not page_details:
                 files, details["previews"] = self.copies.previews(source, page, after, result.observed)
                 pictures.update(files)
+                if height * width > LARGE_PIXELS:
+                    # The previews' pixels would stay in the heap while the copy is encoded.
+                    release_freed_memory()
             if result.spread is not None:
                 spreads.append(result.spread)
                 details |= {"samples": restorer.samples, "spread": {"max": spread_map(result.spread)[1]}}
