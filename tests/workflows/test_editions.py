@@ -62,6 +62,7 @@ def test_a_training_run_goes_on_from_the_weights_that_it_was_begun_with_and_says
     longer = pipeline.train(pipeline.TrainConfig(**keys, steps=2, run=first.run))
     assert capsys.readouterr().err.count("This run keeps builtin:photo@1, which it was started with") == 2
     assert (longer.resumed_from, pipeline.load_prior(longer.model).card.network.kind) == (1, "shrinkage")
-    fresh = pipeline.train(pipeline.TrainConfig(**keys | {"name": "later"}, steps=1, augment={"scale": [0.5, 2]}))
+    others = {"augment": {"scale": [0.5, 2]}, "size": 30}
+    fresh = pipeline.train(pipeline.TrainConfig(**keys | {"name": "later"}, steps=1, **others))
     card, built_in = pipeline.load_prior(fresh.model).card, pipeline.load_prior("builtin:photo").card
-    assert (card.network, card.noise) == (built_in.network, built_in.noise)
+    assert (card.network, card.noise, card.size) == (built_in.network, built_in.noise, (30, 30))

@@ -147,6 +147,14 @@ def test_a_run_that_overlaps_another_is_refused(folder, monkeypatch, capsys):
     assert "name nightly is in use by a running job" in capsys.readouterr().err
 
 
+def test_a_challenger_keeps_the_champions_size_of_patch_so_that_they_can_be_compared(folder, capsys):
+    keys = "name=patches", "network.preset=patch", "patches=true", "steps=1"
+    assert main(arguments(folder, *keys, "size=14")) == 0
+    assert main(arguments(folder, *keys, "size=22")) == 0
+    assert "The challenger keeps the size of models:/patches/1" in capsys.readouterr().err
+    assert registry.pin("models:/patches/2").prior.card.size == (14, 14)
+
+
 def test_one_models_life(folder, monkeypatch, capsys):
     """Each step begins where the one before ended."""
     the_first_version_becomes_the_champion(folder)

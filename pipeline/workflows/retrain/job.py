@@ -163,7 +163,7 @@ def _challenge(
     attempt: str,
     last: Version | None,
 ) -> Version:
-    if start and (conflicts := conflicting_keys(config, start.prior.card)):
+    if start and (conflicts := conflicting_keys(config, start.prior.card, keeps_size=True)):
         log(f"The challenger keeps the {' and '.join(conflicts)} of {start.uri}. For others, choose a new name.")
     # Its priors are in MLflow, and a folder for every night would fill the storage.
     if last and re.fullmatch(r"\w[\w.-]*", last.tags.get(RUN, "")) and (session.root / last.tags[RUN]).exists():
@@ -177,7 +177,8 @@ def _challenge(
     start = session.as_begun(start, run_of)
     run = run_of(start)
     tags = {ATTEMPT: attempt, RUN: run}
-    config = config.model_copy(update={"run": run})
+    # Two priors can be compared only at one size.
+    config = config.model_copy(update={"run": run, "size": None if start else config.size})
     model = session.train(config, images, held_out, start, time.monotonic(), "retrain", tags).model
     return next(each for each in versions.all_versions(session.tracking.client, config.name) if each.uri == model)
 

@@ -82,7 +82,9 @@ class TrainConfig(RayConfig):
     input: PathOrUri = Field(description=IMAGES)
     name: Name = Field(description="The registered model's name: letters, digits, and _ . -")
     init: PathOrUri | None = Field(
-        None, description="A model to train further. It brings its network, process, prediction, size and classes."
+        None,
+        description="A model to train further. It brings its network, process, prediction, size and classes. "
+        "In train, the presets patch and photo can go on with patches of another size.",
     )
     size: TrainedSize | None = Field(
         None,

@@ -42,9 +42,15 @@ def _brought(card: PriorConfig) -> dict[str, Any]:
     }
 
 
-def conflicting_keys(config: TrainConfig, card: PriorConfig) -> list[str]:
+def _takes_any_size(card: PriorConfig) -> bool:
+    return card.patches and card.network.is_local()
+
+
+def conflicting_keys(config: TrainConfig, card: PriorConfig, keeps_size: bool = False) -> list[str]:
     """The keys that were set to something other than this prior has, or can take."""
     given, brought = config.model_fields_set, _brought(card)
+    if _takes_any_size(card) and not keeps_size:
+        given = given - {"size"}
     bare = isinstance(config.network, Network) and config.network == Network(preset=config.network.preset)
     if brought.pop("network") is None and bare:
         given = given - {"network"}
@@ -98,6 +104,8 @@ def _own_size(config: TrainConfig, images: DatasetIndex) -> int | tuple[int, int
 def resolved(config: TrainConfig, images: DatasetIndex, init: Pinned | None) -> TrainConfig:
     if init:
         brought = _brought(init.prior.card)
+        if config.size and _takes_any_size(init.prior.card):
+            brought["size"] = config.size
         # Trained on white noise alone, a prior would forget the rest.
         noise = config.noise if "noise" in config.model_fields_set else init.prior.card.noise
         config = config.model_copy(update=brought | {"network": brought["network"] or Network(), "noise": noise})
