@@ -1,10 +1,13 @@
-# How builtin:photo was trained, in two stages:
+# How builtin:photo was trained, in three stages:
 #   python scripts/photo_tiles.py PHOTOS photo-tiles
 #   scorepipe train configs/train-builtin-photo.yaml
 #   python scripts/ship_prior.py models:/photo/1 stage-1
 #   scorepipe train configs/train-builtin-photo.yaml init=stage-1 steps=5200 batch_size=24 learning_rate=0.0015 seed=1 \
 #     noise.real=0.45 noise.holes=0.08 noise.blur=0.12
-#   python scripts/ship_prior.py models:/photo/2 pipeline/networks/photo
+#   python scripts/ship_prior.py models:/photo/2 stage-2
+#   scorepipe train configs/train-builtin-photo.yaml init=stage-2 size=94 steps=4000 batch_size=24 learning_rate=0.0015 seed=2 \
+#     noise.real=0.45 noise.holes=0.08 noise.blur=0.12
+#   python scripts/ship_prior.py models:/photo/3 pipeline/networks/photo
 input: photo-tiles
 name: photo
 patches: true
