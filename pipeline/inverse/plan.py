@@ -17,7 +17,7 @@ from pipeline.diffusion.sde import Process
 from pipeline.inverse.problem import Problem
 from pipeline.inverse.spectrum import Spectrum, dct, natural_spectrum, power_like
 
-PLAN_VERSION = 4
+PLAN_VERSION = 5
 """Raise this when the same settings give another picture. Results that record no plan are of version 1."""
 
 Details = dict[str, JsonValue]

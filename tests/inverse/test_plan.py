@@ -189,6 +189,6 @@ def test_an_output_begun_under_another_plan_version_keeps_its_rows_goes_on_and_s
     del manifest["plan_version"]  # As the first release wrote it.
     file.write_text(json.dumps(manifest))
     assert main(command) == 0
-    assert "begun with version 1 of the solver's plans, and goes on with version 4" in capsys.readouterr().err
+    assert "begun with version 1 of the solver's plans, and goes on with version 5" in capsys.readouterr().err
     rows = results(tmp_path / "out")
     assert (rows["a.png"], rows["b.png"]["status"]) == (first, "ok")

@@ -257,7 +257,7 @@ def test_details_say_what_was_used():
         "sharpen": False,
         "passes": 1,
         "plan": {
-            "version": 4,
+            "version": 5,
             "stages": [
                 {"name": "wiener_start", "max_power": 50, "nonlinear": False, "draws": False},
                 {

@@ -103,9 +103,9 @@ DECONVOLUTION_STEPS = 0.3
 MOST_DEBLURRING_STEPS, MOST_ENLARGING_STEPS = 6, 2
 """Further passes gain nothing, or sharpen too much."""
 DEBLURRING_SIGMAS, ENLARGING_SIGMAS = (1.0, 0.2), (0.3, 0.15)
-DEBLURRING_FIRST_NOISE, ENLARGING_FIRST_NOISE = (0.6, 1.5), (0.3, 1.0)
-"""The multiples of the noise's power that the first filter assumes, and that the network is then told of."""
-DEBLURRING_LOST, ENLARGING_LOST = (0.5, 0.2), (0.0, 1.0)
+DEBLURRING_FIRST_NOISE, ENLARGING_FIRST_NOISE = (0.2, 1.3), (0.3, 1.0)
+"""The multiples of the noise's power that the first filter assumes, and that all passes but the last are told of."""
+DEBLURRING_LOST, ENLARGING_LOST = (0.35, 0.2), (0.0, 1.0)
 """The fractions of the lost detail that the second step gives the network as noise, and as lost."""
 FINAL_FIT_SIGMA, FINAL_FIT_NOISE = 0.025, 0.005
 """Enlarging ends by fitting y, as does deblurring up to this noise. With more, a photograph's edges would ring."""

@@ -38,28 +38,27 @@ class Deconvolve(Annealed):
     first_noise: float
     """The first filter assumes this fraction of the noise's power. What it keeps of y, the network can still use."""
     first_noise_told: float
-    """The network is then told of this multiple of it. The first result need only be a clean start for the next."""
+    """Before the last step, the network is told of this multiple of it. Those results need only be a clean start."""
     lost_as_noise: float
     lost_as_lost: float
-    """The second step tells the network of these fractions of the lost power, and later ones of less, as it is back."""
+    """The second step tells the network of these fractions of the lost power. Later ones tell of none: it is back."""
     final_sigma: float
     """With this sigma, the result is fitted to y once more. 0 leaves it as the network gave it."""
     tolerance: float
 
     def __call__(self, context: StageContext, x: Tensor) -> Tensor:
         problem, wiener = context.problem, _wiener_filter(context)
-        step = replace(wiener, noise=self.first_noise * wiener.noise)
         scene = problem.y.new_zeros(len(problem.y), problem.x_shape[0], *wiener.response.shape[2:])
-        x = self._conditioned(problem, problem.blank(), scene, step)
-        sigma, profile = step.error(self.first_noise_told * wiener.noise)
-        later = replace(self, steps=max(1, self.steps - 1)).sigmas(context)
+        x, later = problem.blank(), replace(self, steps=max(1, self.steps - 1)).sigmas(context)
         for index in range(self.steps):
-            if index:
+            if index == 0:
+                step, lost = replace(wiener, noise=self.first_noise * wiener.noise), (0.0, 1.0)
+            else:
                 step = replace(wiener, power=spectral_covariance(wiener.power, later[index - 1]))
-                x = self._conditioned(problem, x, scene, step)
-                # Each pass adds detail for what it is told was lost, so more than two must share it.
-                lost = self.lost_as_lost / index**0.5 / max(1, len(later) / 2)
-                sigma, profile = step.error(None, self.lost_as_noise / index**2, lost)
+                lost = (self.lost_as_noise, self.lost_as_lost) if index == 1 else (0.0, 0.0)
+            x = self._conditioned(problem, x, scene, step)
+            told = self.first_noise_told if index < self.steps - 1 else 1.0
+            sigma, profile = step.error(told * wiener.noise, *lost)
             x = flipped_and_shifted(context.denoiser, x, sigma, index, profile)
             context.on_step(index + 1)
         if self.final_sigma:
