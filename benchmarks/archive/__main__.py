@@ -8,10 +8,12 @@ import argparse
 import math
 import os
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
+import ray
 import torch
 from PIL import Image
 
@@ -86,6 +88,7 @@ def main():
     parser.add_argument("--parts", nargs="+", default=[*TARGETS, *OTHER_PARTS])
     parser.add_argument("--released", type=Path, help="a folder with the commit of format 1, to compare speeds with")
     parser.add_argument("--megapixels", type=int, nargs="+", choices=large.SIZES, default=list(large.SIZES))
+    parser.add_argument("--keep", type=Path, help="a new folder for the damaged files and their copies, to look at")
     parser.add_argument("--baselines-only", action="store_true", help="record the baselines' scores, and stop")
     options = parser.parse_args()
     photographs = {path.name: np.asarray(Image.open(path)) for path in sorted(options.data.glob("kodak12/*.png"))}
@@ -94,15 +97,15 @@ def main():
         baselines.scored(task, photographs, options.data, kernels)
     if options.baselines_only:
         return
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
+    if options.keep:
+        options.keep.mkdir(parents=True)
+    with nullcontext(options.keep) if options.keep else tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch).resolve()
         os.environ["SCOREPIPE_HOME"] = str(folder / "home")
-        if "large" in options.parts:
-            large.measure(list(photographs.values()), folder, options.megapixels)
-        if "ffdnet" in options.parts:
-            ffdnet.compare(options.data)
         if "seams" in options.parts:
             print(f"Windows against none: {seams(list(photographs.values()), kernels):.1f} dB at least")
+        if "ffdnet" in options.parts:
+            ffdnet.compare(options.data)
         start_ray()
         print("| Task | Baseline | Its PSNR | Ours | Lead | Target | Our core-seconds an image |\n" + "|---" * 7 + "|")
         ours = {task: compare(task, photographs, options.data, kernels, folder / task) for task in tasks}
@@ -120,6 +123,9 @@ def main():
             some = dict(list(photographs.items())[:4])
             pair = (restored("noise 50", some, kernels, folder / str(tile), tile=tile)[0] for tile in (128, 1024))
             print(f"Tiles of 128 against none: {min(map(psnr, *pair)):.1f} dB at least")
+        ray.shutdown()
+        if "large" in options.parts:
+            large.measure(list(photographs.values()), folder, options.megapixels)
 
 
 if __name__ == "__main__":

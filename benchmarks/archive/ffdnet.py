@@ -34,6 +34,7 @@ def ffdnet(weights, pixels, levels):
 
 def compare(data):
     reuse_freed_memory()
+    torch.set_num_threads(1)
     weights, cpu = safetensors.torch.load_file(data / "peers" / "ffdnet.safetensors"), torch.device("cpu")
     context = WorkerContext(optimise_for_inference(load_prior("builtin:photo"), cpu), cpu, lambda fraction: None)
     restorer = ImageRestorer(Auto(), None, None, {}, 1, 1, None, 0)
