@@ -41,7 +41,6 @@ TARGETS = {
     "scratches": 0,
 }
 SPEED_UPS = {"shake": 5, "blur": 3, "upscale": 3, "missing": 3}
-FILLING = "noisy scratches", "noise 15"
 OTHER_PARTS = ("ffdnet", "filling", "speed", "clean", "tiles", "seams", "large")
 
 
@@ -67,10 +66,10 @@ def against_released(checkout, ours, photographs, kernels, folder):
 
 
 def seams(photographs, kernels):
-    """The least agreement between windows and none, on a strip of four photographs."""
-    clean, cpu, least = large.mosaic(photographs, 512, 3072), torch.device("cpu"), math.inf
+    """The least agreement between windows and none, on a mosaic that takes two windows each way."""
+    clean, cpu, least = large.mosaic(photographs, 1100, 1400), torch.device("cpu"), math.inf
     context = WorkerContext(optimise_for_inference(load_prior("builtin:photo"), cpu), cpu, lambda fraction: None)
-    for task in ("grain", "shake", "noisy scratches"):
+    for task in ("grain", "shake", "noise 15 and scratches"):
         damaged = damage(task, clean, 3, kernels)
         given = {} if damaged.kernel is None else {"kernel": damaged.kernel.astype(np.float32)}
         restorer = ImageRestorer(Auto(), Blur() if given else None, None, given, 1, 1, None, 0)
@@ -110,8 +109,10 @@ def main():
         print("| Task | Baseline | Its PSNR | Ours | Lead | Target | Our core-seconds an image |\n" + "|---" * 7 + "|")
         ours = {task: compare(task, photographs, options.data, kernels, folder / task) for task in tasks}
         if "filling" in options.parts:
-            both, alone = (restored(each, photographs, kernels, folder / "filling" / each)[1] for each in FILLING)
-            print(f"Scratches with noise take {both / alone:.2f} times as long as the noise alone")
+            for noise in ("noise 15", "noise 2"):
+                pair = f"{noise} and scratches", noise
+                both, alone = (restored(each, photographs, kernels, folder / "filling" / each)[1] for each in pair)
+                print(f"Scratches with {noise} take {both / alone:.2f} times as long as that noise alone", flush=True)
         if options.released:
             against_released(options.released, ours, photographs, kernels, folder / "released")
         if "speed" in options.parts:

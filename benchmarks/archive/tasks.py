@@ -56,9 +56,9 @@ def damage(task, clean, index, kernels):
             return as_file(
                 ndimage.gaussian_filter(clean.astype(float), BLUR_SIGMA, mode="mirror", axes=(0, 1)) + 2.55 * noise
             )
-        case ["noisy", "scratches"]:
+        case ["noise", levels, "and", "scratches"]:
             missing = scratches(height, width, random)
-            return as_file(np.where(missing[..., None], 255, clean + 15 * noise), missing=missing)
+            return as_file(np.where(missing[..., None], 255, clean + int(levels) * noise), missing=missing)
         case ["upscale"]:
             return as_file(
                 np.asarray(Image.fromarray(clean).resize((width // 2, height // 2), Image.Resampling.BICUBIC))

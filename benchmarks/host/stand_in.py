@@ -19,7 +19,7 @@ def _sleep(rows):
         print(json.dumps([began, time.time()]), file=file)
 
 
-def _file(self, name, pixels, observed, context):
+def _file(self, name, pixels, observed, context, page, masked):
     _sleep(1)
     details = {"solver": {}, "operator": {"kind": "identity"}, "noise": {"kind": "gaussian"}, "flags": []}
     return RestoredImage(pixels, 1.0, details, None)
