@@ -44,6 +44,8 @@ class Window:
     columns: _Span
     whole: bool
     """Whether it is the only one. The measurement then need not be a picture."""
+    holes_in_picture: tuple[float, ...] | None = None
+    """See `Problem.holes_in_picture`."""
 
     @property
     def origin(self) -> tuple[int, int]:
@@ -70,7 +72,9 @@ class Window:
             for each, side in zip(self._spans, problem.x_shape[1:], strict=True)
         )
         noise = problem.noise if self.whole else problem.noise.within(rows, columns)
-        return replace(problem, y=y, noise=noise, tensors=tensors, x_shape=shape)
+        return replace(
+            problem, y=y, noise=noise, tensors=tensors, x_shape=shape, holes_in_picture=self.holes_in_picture
+        )
 
     def kept_of_y(self, part: Problem) -> tuple[Any, ...]:
         """The index of this window's share of its own y. Every measured value is in one window's share."""
@@ -131,7 +135,9 @@ def windows(problem: Problem, local: bool) -> list[Window]:
     reach, grid = problem.operator.reach(problem.tensors) or 0, _GRID * (problem.x_shape[1] // problem.y.shape[2])
     margin = grid * math.ceil((_CONTEXT + reach + min(_RINGING * reach, _MOST_RINGING)) / grid)
     spans = (_spans(side, margin, grid) for side in problem.x_shape[1:])
-    return [Window(rows, columns, whole=False) for rows, columns in product(*spans)]
+    mask = problem.tensors.get("mask")
+    holes = None if mask is None else tuple(1 - int(each.count_nonzero()) / each.numel() for each in mask)
+    return [Window(rows, columns, False, holes) for rows, columns in product(*spans)]
 
 
 def _spans(length: int, margin: int, grid: int) -> list[_Span]:

@@ -77,6 +77,20 @@ def test_windows_agree_with_the_whole_to_50_db(edition, operator, noise, monkeyp
     assert (shares == sorted(shares), 0.5 in shares, shares[-1]) == (True, True, 1)
 
 
+def test_windows_agree_at_their_corners_too_and_around_a_tear_that_fills_much_of_one(monkeypatch):
+    clean, prior = (
+        torch.tensor(photograph(192, 192)).permute(2, 0, 1)[None, :1] / 255,
+        pipeline.load_prior("builtin:photo"),
+    )
+    problem = measured(Chain(operators=[Blur(sigma=0.7), Mask()]), x=clean)
+    problem.tensors["mask"][:, :40, :64] = 0
+    whole = solve(prior, problem, Auto(steps=4), seed=0, ids="a")
+    monkeypatch.setattr(windows, "SIDE", 96)
+    cut = solve(prior, problem, Auto(steps=4), seed=0, ids="a")
+    assert (whole.details["method"], cut.details) == ("deconvolution", whole.details | {"windows": 4})
+    assert psnr(255 * cut.x.numpy(), 255 * whole.x.numpy()) > 50
+
+
 @pytest.mark.parametrize(
     ("operator", "solver", "samples"),
     [(Blur(sigma=1, boundary="circular"), Auto(steps=1), 1), (Mask(), DPS(steps=2), 1), (Identity(), Auto(steps=1), 2)],

@@ -87,6 +87,9 @@ def _convolving(problem: Problem, draws: bool) -> list[bool]:
     if draws or not convolves or whole is problem.operator:
         return [convolves] * count
     holes = 1 - Mask().observed(problem.y, problem.tensors).flatten(1).mean(dim=1)
+    if problem.holes_in_picture:
+        # Another method for the windows around a tear would leave a seam.
+        holes = holes.minimum(holes.new_tensor(problem.holes_in_picture))
     return (holes <= constants.MOST_DEBLURRED_HOLES).expand(count).tolist()
 
 
