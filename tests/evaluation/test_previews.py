@@ -60,7 +60,8 @@ def test_frames_of_an_enlarged_picture_are_in_register_and_full_sizes_are_whole(
     assert opened(files, ".after.jpg").size == (2500, 2000)
 
 
-def test_one_masked_pixel_shows_in_the_reduced_frame_and_the_paths_are_all_listed():
+def test_one_masked_pixel_shows_in_the_reduced_frame_and_the_paths_are_all_listed(monkeypatch):
+    monkeypatch.setattr(module, "STORED_DETAIL_PIXELS", 4_000_000)
     page, observed = Page(np.zeros((1, 1001, 4003), np.uint8)), np.ones((1001, 4003), bool)
     observed[1000, 4002] = False
     files, description = previews("é/\udce9", page, page, observed, ["before", "after"])
@@ -68,6 +69,7 @@ def test_one_masked_pixel_shows_in_the_reduced_frame_and_the_paths_are_all_liste
     width, height = description["frame"]
     assert np.split(np.asarray(opened(files, ".frames.jpg")), 3)[2][height - 1, width - 1] > 200
     assert sorted(files) == sorted(preview_paths("é/\udce9"))
+    monkeypatch.undo()
     assert len(previews("a", page, page, None, [])[0]) == 2
 
 

@@ -16,6 +16,7 @@ from PIL import Image, ImageCms
 from pipeline.data.images.page import Page
 from pipeline.data.images.profiles import cicp_profile
 from pipeline.data.images.transforms import to_bytes, to_floats, with_channels
+from pipeline.evaluation.review.detail import detail
 
 Side = Literal["before", "after"]
 
@@ -23,6 +24,8 @@ PICTURES = "review/pictures"
 THUMBNAIL_SIDE, FRAME_SIDE = 256, 800
 MAX_FULL_PIXELS = 150_000_000
 """A full-size preview of more pixels is reduced by a whole factor, since a browser holds it at 4 bytes a pixel."""
+STORED_DETAIL_PIXELS = 2**24
+"""Past this size, the report's part of a picture is stored too, so that the driver need not decode the whole."""
 _JPEG_SIDE, _JPEG_BLOCK = 65_500, 16
 _STRIP_SAMPLES, _SMALL_PROFILE_BYTES = 2**18, 4096
 _COLOUR_CHUNKS = (b"gAMA", b"cHRM", b"cICP")
@@ -32,6 +35,7 @@ _ENDINGS = {
     "mask": ".mask.png",
     "before": ".before.jpg",
     "after": ".after.jpg",
+    "detail": ".detail.png",
 }
 
 
@@ -48,6 +52,10 @@ def _paths(file_id: str) -> dict[str, str]:
 def preview_paths(file_id: str) -> list[str]:
     """Every path below the output that `previews` may give for this file."""
     return list(_paths(file_id).values())
+
+
+def detail_path(file_id: str) -> str:
+    return _paths(file_id)["detail"]
 
 
 def previews(
@@ -80,6 +88,8 @@ def previews(
         pixels, profile = pages[side].pixels, _profile(pages[side])
         files[side] = _jpeg(_reduced(pixels, _full_factor(pixels), gain), 92, subsampling="4:4:4", icc_profile=profile)
         description.setdefault("full", []).append(side)
+    if after.pixels[0].size > STORED_DETAIL_PIXELS:
+        files["detail"] = _encoded(_reduced(detail(before.pixels, after.pixels), 1, 1), "PNG", compress_level=1)
     paths = _paths(file_id)
     return {paths[name]: content for name, content in files.items()}, description
 

@@ -16,8 +16,8 @@ from pipeline.data.images.page import Page
 from pipeline.data.images.writer import PageWithProvenance, encode_copy
 from pipeline.data.storage.location import Location
 from pipeline.errors import BadRow
-from pipeline.evaluation.report.before_after import telling_part
 from pipeline.evaluation.report.render import as_picture
+from pipeline.evaluation.review.detail import telling_part
 from pipeline.evaluation.review.previews import amount_changed, over_own_white
 from pipeline.inference.engine.batching import ReaderContext
 from pipeline.inference.engine.worker import Record, WorkerContext
