@@ -80,6 +80,7 @@ def test_a_chain_keeps_its_order_and_a_mask_that_it_does_not_name_comes_last(giv
         (Auto(), Downsample(), 1, 12_000, "its result would have 576,000,000 pixels"),
         (Auto(), Blur(sigma=2, boundary="circular"), 1, 10_000, "the limit is 67,108,864"),
         (Auto(), Blur(sigma=2), 2, 10_000, "the limit is 67,108,864"),
+        (Auto(), None, 2, 13_000, "the limit of 150,000,000 for samples"),
         (DPS(), None, 1, 10_000, "the limit is 67,108,864"),
     ],
 )

@@ -41,7 +41,7 @@ def read_heic(content: bytes, whole: bool, check_size: CheckSize) -> Generator[P
         alpha = in_own_depth(samples[..., colours:], white) if image.has_alpha else None
         kinds = (1 if image.premultiplied_alpha else ALPHA,) if image.has_alpha else ()
         page = Page.upright(in_own_depth(samples[..., :colours], white), None, 8 * samples.itemsize, alpha, kinds)
-        yield replace(page, metadata=_metadata(image.info))
+        yield replace(page, metadata=_metadata(image.info), pages_in_file=len(images))
 
 
 def _metadata(info: dict[str, Any]) -> Metadata:

@@ -5,6 +5,7 @@ Those are asked of the libjxl that it is linked to, by the interface of jxl/deco
 
 import ctypes
 from collections.abc import Generator
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
@@ -128,7 +129,8 @@ def read_jxl(content: bytes, whole: bool, check_size: CheckSize) -> Generator[Pa
         alpha = in_own_depth(samples[..., info.colours :], white) if info.alpha_bits else None
         kinds = (1 if info.premultiplied else ALPHA,) if info.alpha_bits else ()
         metadata = _metadata(content, header).lacking(*overshoot(samples))
-        yield Page.upright(pixels, info.orientation, 32 if floats else 8 * samples.itemsize, alpha, kinds, metadata)
+        page = Page.upright(pixels, info.orientation, 32 if floats else 8 * samples.itemsize, alpha, kinds, metadata)
+        yield replace(page, pages_in_file=frames)
 
 
 def _metadata(content: bytes, header: Header) -> Metadata:

@@ -34,6 +34,7 @@ class Page:
     """(1, H, W), like `pixels`: a film scanner's infrared page, in which dust and scratches are dark."""
     jpeg_steps: np.ndarray | None = None
     """(2, 8, 8): the quantisation tables of the JPEG that it was read from, for brightness and for colour."""
+    pages_in_file: int = 1
 
     @classmethod
     def upright(
@@ -102,7 +103,7 @@ def _upright(samples: np.ndarray, orientation: Any) -> np.ndarray:
     return np.require(samples, requirements=["C", "W"]).transpose(2, 0, 1)
 
 
-CheckSize = Callable[[int, int], None]
+CheckSize = Callable[[int, int], object]
 """Given a page's height and width from its header, it raises `BadRow` if the page is not to be decoded."""
 
 

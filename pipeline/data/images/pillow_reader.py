@@ -55,7 +55,8 @@ def read_frames(content: bytes, whole: bool, check_size: CheckSize) -> Generator
         for frame in frames:
             image.seek(frame)
             check_size(image.height, image.width)
-            yield _page(image, content, whole, lambda: describe().lacking(*left_out, *others))
+            page = _page(image, content, whole, lambda: describe().lacking(*left_out, *others))
+            yield replace(page, pages_in_file=len(frames))
 
 
 def _frames(image: Any) -> tuple[list[int], set[LeftOut]]:

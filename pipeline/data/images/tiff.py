@@ -44,7 +44,7 @@ def read_tiff(content: bytes, whole: bool, check_size: CheckSize) -> Generator[P
                 raise ValueError("a part of it is missing")
         in_pillow = cache(partial(Image.open, io.BytesIO(content), formats=("TIFF",)))
         for picture in found:
-            yield _page(picture, content, whole, in_pillow)
+            yield replace(_page(picture, content, whole, in_pillow), pages_in_file=len(found))
 
 
 def tiff_values(content: bytes, most: int) -> np.ndarray | None:

@@ -76,8 +76,7 @@ class RestoreFilesTask(OverlappingTask):
 
     def _admit(self, restorer: ImageRestorer, held: ExitStack, height: int, width: int) -> None:
         """Before a page is decoded. A small file may hold a large picture, which then waits for any other to end."""
-        restorer.check_size(height, width)
-        if height * width > LARGE_PIXELS:
+        if restorer.check_size(height, width) > LARGE_PIXELS:
             held.enter_context(_ONE_LARGE_PICTURE)
 
     def _restore(
@@ -99,7 +98,8 @@ class RestoreFilesTask(OverlappingTask):
         def restored(page: Page, observed: np.ndarray | None) -> PageWithProvenance:
             # Each page gets its own random stream. The first uses the file's id, as a file of one page does.
             name = f"{row.id}#{len(page_details)}" if page_details else row.id
-            result = context.compute(lambda: restorer(name, page.pixels, observed, context, page, masked))
+            own = replace(context, on_progress=part_of(context.on_progress, len(page_details), page.pages_in_file))
+            result = context.compute(lambda: restorer(name, page.pixels, observed, own, page, masked))
             if found:
                 found.add(result.observed, *page.pixels.shape[1:])
             after, (height, width) = page.showing(result.pixels), result.pixels.shape[1:]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from pipeline.data.images.page import MAX_PIXELS, Page, check_size
+from pipeline.data.images.page import MAX_FLOAT_PIXELS, MAX_PIXELS, Page, check_size
 from pipeline.errors import BadRow
 from pipeline.inference.engine.worker import WorkerContext
 from pipeline.inference.tasks.records import NOT_FINITE
@@ -143,8 +143,8 @@ class ImageRestorer:
             treatment.damage = replace(treatment.damage, noise=Gaussian(sigma=noise.sigma))
         return y, treatment
 
-    def check_size(self, height: int, width: int) -> None:
-        """From a file's header: refuse a picture that would be refused once it was decoded."""
+    def check_size(self, height: int, width: int) -> int:
+        """From a file's header: refuse a picture that would be refused once decoded. Gives its result's pixels."""
         check_size(height, width)
         operator = whole_operator(self._stated(None, torch.device("cpu")))
         # Until it is measured, the noise may be none.
@@ -161,8 +161,9 @@ class ImageRestorer:
                 )
                 break
         else:
-            return
+            return height * width
         self._check_limits(Problem(y, operator, noise.times(self.strength), tensors, shape))
+        return math.prod(shape[1:])
 
     def _check(self, problem: Problem, device: torch.device) -> None:
         self._check_limits(problem)
@@ -183,6 +184,8 @@ class ImageRestorer:
         )
         if not (self._by_windows(problem) or (plain and isinstance(self.solver, Auto))):
             check_unknown(problem.x_shape, MAX_WHOLE_PIXELS)
+        elif self.samples > 1 and pixels > MAX_FLOAT_PIXELS:
+            raise BadRow(f"it has {pixels:,} pixels, past the limit of {MAX_FLOAT_PIXELS:,} for samples. Use samples=1")
         if pixels > MAX_PIXELS:
             raise BadRow(
                 f"its result would have {pixels:,} pixels, past the limit of {MAX_PIXELS:,}. Cut it into parts"
