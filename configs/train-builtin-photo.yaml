@@ -1,4 +1,4 @@
-# How builtin:photo was trained, in three stages:
+# How builtin:photo was trained, in four stages:
 #   python scripts/photo_tiles.py PHOTOS photo-tiles
 #   scorepipe train configs/train-builtin-photo.yaml
 #   python scripts/ship_prior.py models:/photo/1 stage-1
@@ -7,7 +7,10 @@
 #   python scripts/ship_prior.py models:/photo/2 stage-2
 #   scorepipe train configs/train-builtin-photo.yaml init=stage-2 size=94 steps=4000 batch_size=24 learning_rate=0.0015 seed=2 \
 #     noise.real=0.45 noise.holes=0.08 noise.blur=0.12
-#   python scripts/ship_prior.py models:/photo/3 pipeline/networks/photo
+#   python scripts/ship_prior.py models:/photo/3 stage-3
+#   scorepipe train configs/train-builtin-photo.yaml init=stage-3 size=94 steps=1900 batch_size=24 learning_rate=0.0008 seed=3 \
+#     noise.real=0.45 noise.holes=0.08 noise.blur=0.12
+#   python scripts/ship_prior.py models:/photo/4 pipeline/networks/photo
 input: photo-tiles
 name: photo
 patches: true
