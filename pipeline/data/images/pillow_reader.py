@@ -25,6 +25,7 @@ from pipeline.errors import BadRow
 
 # Only these see a file. Some of Pillow's others, such as EPS, start a program.
 PILLOW_DECODERS = ("PNG", "JPEG", "BMP", "GIF", "PPM", "WEBP", "AVIF", "JPEG2000")
+_STRIP_PIXELS = 2**18
 _INTERLACE = 28
 """The place of that flag in a PNG."""
 
@@ -148,7 +149,16 @@ def _samples(image: Image.Image) -> tuple[np.ndarray, int]:
         return np.asarray(image.convert("RGB")), 255
     if image.mode == "I":
         return np.asarray(image).astype(np.uint16), 65535
-    return np.asarray(image), {"1": 1, "F": 1, "I;16": 65535}.get(image.mode, 255)
+    return _as_array(image), {"1": 1, "F": 1, "I;16": 65535}.get(image.mode, 255)
+
+
+def _as_array(image: Image.Image) -> np.ndarray:
+    """It is filled in strips. Pillow's own conversion would make two copies of the whole, and the last is read-only."""
+    first, step = np.asarray(image.crop((0, 0, image.width, 1))), 1 + _STRIP_PIXELS // image.width
+    samples = np.empty((image.height, *first.shape[1:]), first.dtype)
+    for top in range(0, image.height, step):
+        samples[top : top + step] = image.crop((0, top, image.width, min(top + step, image.height)))
+    return samples
 
 
 def _deep_samples(image: ImageFile.ImageFile, content: bytes) -> tuple[np.ndarray, int] | None:
