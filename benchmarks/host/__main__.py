@@ -29,7 +29,7 @@ from pipeline.inverse.solvers import Auto
 from tests.simulated_cuda import simulated_cuda
 from tests.support import NOISE, small_prior, write_rows
 
-FILES, ROWS, ROW_SIDE, ROUNDS = 40, 400, 256, 3
+FILES, ROWS, ROW_SIDE, ROUNDS = 40, 400, 256, 5
 STAND_IN = "benchmarks.host.stand_in"
 RELEASED_HOST_WORK = """
 import hashlib, sys, time, torch

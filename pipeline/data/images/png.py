@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-DEFLATE_LEVEL = 2
+DEFLATE_LEVEL = 1
 _SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _COLOUR_TYPES = {1: 0, 2: 4, 3: 2, 4: 6}
 _AVERAGE_FILTER = 3
