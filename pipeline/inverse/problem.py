@@ -1,7 +1,7 @@
 """A batch of measurements y = A(x) + noise, and what every solver asks of it: on [0, 1], and row by row."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, Self
 
@@ -51,8 +51,6 @@ class Problem:
     tensors: Tensors
     x_shape: Shape
     """(C, H, W) of one row's unknown."""
-    holes_in_picture: tuple[float, ...] | None = field(default=None, kw_only=True)
-    """If this is a window of a masked picture: the fraction of the whole that each row's mask leaves out."""
 
     def predict(self, x: Tensor) -> Tensor:
         return self.operator(x, self.tensors)
@@ -66,9 +64,7 @@ class Problem:
         return self.operator.plain_reconstruction(self.seen(self.y), self.x_shape, self.tensors)
 
     def rows(self, chosen: list[int]) -> Self:
-        tensors = {name: value[chosen] for name, value in self.tensors.items()}
-        holes = self.holes_in_picture and tuple(self.holes_in_picture[row] for row in chosen)
-        return replace(self, y=self.y[chosen], tensors=tensors, holes_in_picture=holes)
+        return replace(self, y=self.y[chosen], tensors={name: value[chosen] for name, value in self.tensors.items()})
 
     def as_denoising(self, y: Tensor) -> "Problem":
         """The problem of removing this one's noise from the pictures `y`."""

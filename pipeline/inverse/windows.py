@@ -16,6 +16,8 @@ SIDE = 1024
 """The longest side of the part that a window keeps."""
 LARGE_PIXELS = 2**25
 """Past this size a picture takes so much of a worker's memory that saving more is worth a little time."""
+HOLES_IN_PICTURE = "_holes_in_picture"
+"""The name of `Window.holes_in_picture` among a window's tensors."""
 _CONTEXT = 48
 """A window sees this many pixels around that part for the prior's sake, and more for the operator's."""
 _RINGING, _MOST_RINGING = 3, 128
@@ -45,7 +47,7 @@ class Window:
     whole: bool
     """Whether it is the only one. The measurement then need not be a picture."""
     holes_in_picture: tuple[float, ...] | None = None
-    """See `Problem.holes_in_picture`."""
+    """For each row, the fraction of the whole picture that its mask leaves out."""
 
     @property
     def origin(self) -> tuple[int, int]:
@@ -72,9 +74,9 @@ class Window:
             for each, side in zip(self._spans, problem.x_shape[1:], strict=True)
         )
         noise = problem.noise if self.whole else problem.noise.within(rows, columns)
-        return replace(
-            problem, y=y, noise=noise, tensors=tensors, x_shape=shape, holes_in_picture=self.holes_in_picture
-        )
+        if self.holes_in_picture:
+            tensors[HOLES_IN_PICTURE] = y.new_tensor(self.holes_in_picture)
+        return replace(problem, y=y, noise=noise, tensors=tensors, x_shape=shape)
 
     def kept_of_y(self, part: Problem) -> tuple[Any, ...]:
         """The index of this window's share of its own y. Every measured value is in one window's share."""

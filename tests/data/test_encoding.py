@@ -256,11 +256,13 @@ def test_libpng_reads_back_every_sample_of_our_png(shape, dtype):
     np.testing.assert_array_equal(imagecodecs.png_decode(png_file(samples, [(b"tEXt", b"a\0b")])), samples)
 
 
-@pytest.mark.parametrize("kind", ["photograph", "grey as colour", "document"])
+@pytest.mark.parametrize("kind", ["photograph", "grey as colour", "sepia", "document"])
 def test_our_png_is_at_most_15_percent_larger_than_libpngs(kind):
     samples = photograph(400, 480)
     if kind == "grey as colour":
         samples = samples[..., :1].repeat(3, axis=2)
+    if kind == "sepia":
+        samples = (samples[..., :1] * (1, 0.85, 0.65)).round().astype(np.uint8)
     if kind == "document":
         ImageDraw.Draw(sheet := Image.new("RGB", (600, 600), "white")).text((9, 9), "Lazy dogs, 1923.\n" * 30, "black")
         samples = np.asarray(sheet)

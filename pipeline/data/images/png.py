@@ -10,7 +10,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
-DEFLATE_LEVEL = 1
+DEFLATE_LEVEL = 2
+_QUICK_LEVEL, _MOST_QUICK_EXCESS = 1, 1.04
+"""That level takes a third less time, but misses the short repeats of a grey or toned picture in colour."""
 _SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _COLOUR_TYPES = {1: 0, 2: 4, 3: 2, 4: 6}
 _AVERAGE_FILTER = 3
@@ -25,7 +27,7 @@ def png_file(samples: np.ndarray, chunks: Iterable[tuple[bytes, bytes]]) -> byte
 
     others = [part for kind, data in chunks for part in _chunk(kind, data)]
     height, width, channels = np.atleast_3d(samples).shape
-    deflated = memoryview(imagecodecs.deflate_encode(_filtered(samples), DEFLATE_LEVEL, out=_room(samples)))
+    deflated = _deflated(samples)
     if len(deflated) * _DRAWING_RATIO < samples.nbytes:
         plain = imagecodecs.png_encode(samples)
         end_of_header = plain.index(b"IHDR") + 21
@@ -34,6 +36,16 @@ def png_file(samples: np.ndarray, chunks: Iterable[tuple[bytes, bytes]]) -> byte
     pieces = (deflated[start : start + _CHUNK_BYTES] for start in range(0, len(deflated), _CHUNK_BYTES))
     pixels = [part for piece in pieces for part in _chunk(b"IDAT", piece)]
     return b"".join([_SIGNATURE, *_chunk(b"IHDR", header), *others, *pixels, *_chunk(b"IEND", b"")])
+
+
+def _deflated(samples: np.ndarray) -> memoryview:
+    """At the quick level, if a trial on one row in 64 shows that it loses little."""
+    from imagecodecs import deflate_encode
+
+    rows = _filtered(samples)
+    quick, usual = (len(deflate_encode(rows[::64].copy(), level)) for level in (_QUICK_LEVEL, DEFLATE_LEVEL))
+    level = _QUICK_LEVEL if quick <= _MOST_QUICK_EXCESS * usual else DEFLATE_LEVEL
+    return memoryview(deflate_encode(rows, level, out=_room(samples)))
 
 
 def _chunk(kind: bytes, data: bytes | memoryview) -> tuple[bytes | memoryview, ...]:

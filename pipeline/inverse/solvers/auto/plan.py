@@ -24,7 +24,7 @@ from pipeline.inverse.solvers.auto.raar import Raar
 from pipeline.inverse.solvers.auto.sharpening import AddDetail
 from pipeline.inverse.solvers.auto.splitting import PlainStart, Splitting
 from pipeline.inverse.solvers.auto.start import FlatStart, Linearise, WienerStart
-from pipeline.inverse.windows import can_be_cut
+from pipeline.inverse.windows import HOLES_IN_PICTURE, can_be_cut
 
 Stages = tuple[Stage, ...]
 
@@ -87,9 +87,9 @@ def _convolving(problem: Problem, draws: bool) -> list[bool]:
     if draws or not convolves or whole is problem.operator:
         return [convolves] * count
     holes = 1 - Mask().observed(problem.y, problem.tensors).flatten(1).mean(dim=1)
-    if problem.holes_in_picture:
+    if HOLES_IN_PICTURE in problem.tensors:
         # Another method for the windows around a tear would leave a seam.
-        holes = holes.minimum(holes.new_tensor(problem.holes_in_picture))
+        holes = holes.minimum(problem.tensors[HOLES_IN_PICTURE])
     return (holes <= constants.MOST_DEBLURRED_HOLES).expand(count).tolist()
 
 
