@@ -65,13 +65,12 @@ class WienerFilter:
         return blurred[..., :: self.factor, :: self.factor]
 
     def error(
-        self, noise: Tensor | None = None, lost_as_noise: float = 0.0, lost_as_lost: float = 1.0
+        self, noise: Tensor, lost_as_noise: float = 0.0, lost_as_lost: float = 1.0
     ) -> tuple[Tensor, NoiseProfile]:
-        """The result's σ and profile, if the measurement really has this `noise`. By default it is the assumed one.
+        """The result's σ and profile, if the measurement really has this `noise`, whatever the filter assumed.
 
         The other two arguments say how much of the lost detail's power goes into each of the profile's spectra.
         """
-        noise = self.noise if noise is None else noise
         gain = self._passed * self._inverse / self.factor**2
         squared = gain * self.power * self._inverse
         amplified = _quadrant(squared * self._tiled(noise.expand_as(self._measured)))

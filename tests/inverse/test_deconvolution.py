@@ -61,7 +61,7 @@ def test_the_filter_gives_the_exact_posterior_mean_from_a_part_of_the_period(ope
 @pytest.mark.parametrize("operator", [Blur(sigma=1), Downsample()], ids=str)
 def test_the_profile_is_that_of_the_filters_error(operator):
     wiener = filter_of(operator, 64)
-    x, (sigma, profile) = drawn(wiener, 200), wiener.error()
+    x, (sigma, profile) = drawn(wiener, 200), wiener.error(wiener.noise)
     y = wiener.measure(x)
     for error, told in (
         (wiener(1e-3**0.5 * normal(*y.shape)), sigma**2 * profile.spectrum),

@@ -76,7 +76,7 @@ class RestoreFilesTask(OverlappingTask):
 
     def _admit(self, restorer: ImageRestorer, held: ExitStack, height: int, width: int) -> None:
         """Before a page is decoded. A small file may hold a large picture, which then waits for any other to end."""
-        if restorer.check_size(height, width) > LARGE_PIXELS:
+        if max(height * width, restorer.check_size(height, width)) > LARGE_PIXELS:
             held.enter_context(_ONE_LARGE_PICTURE)
 
     def _restore(

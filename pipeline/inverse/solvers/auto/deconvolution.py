@@ -37,7 +37,7 @@ class Deconvolve(Annealed):
     name: ClassVar[str] = "deconvolve"
     first_noise: float
     """The first filter assumes this fraction of the noise's power. What it keeps of y, the network can still use."""
-    first_noise_told: float
+    early_noise_told: float
     """Before the last step, the network is told of this multiple of it. Those results need only be a clean start."""
     lost_as_noise: float
     lost_as_lost: float
@@ -57,7 +57,7 @@ class Deconvolve(Annealed):
                 step = replace(wiener, power=spectral_covariance(wiener.power, later[index - 1]))
                 lost = (self.lost_as_noise, self.lost_as_lost) if index == 1 else (0.0, 0.0)
             x = self._conditioned(problem, x, scene, step)
-            told = self.first_noise_told if index < self.steps - 1 else 1.0
+            told = self.early_noise_told if index < self.steps - 1 else 1.0
             sigma, profile = step.error(told * wiener.noise, *lost)
             x = flipped_and_shifted(context.denoiser, x, sigma, index, profile)
             context.on_step(index + 1)
