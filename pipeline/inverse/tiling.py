@@ -32,7 +32,7 @@ class Tiled:
     pixels_at_once: int = 0
     """On a GPU, tiles of one shape are batched up to this many pixels. A CPU gains nothing from that."""
     releases_memory: bool = False
-    """Whether the heap's gaps are given back around each pass, so the network's do not add to the solver's."""
+    """Whether the heap's gaps are given back around each tile. They would grow with every tile of a pass."""
 
     @classmethod
     def of(cls, denoiser: Denoiser, card: PriorConfig, side: int | None = None) -> Self:
@@ -64,9 +64,9 @@ class Tiled:
         self, noisy: Tensor, sigma: Tensor, label: Tensor | None, profile: NoiseProfile | None = None
     ) -> tuple[Tensor, Tensor | None]:
         """The mean and the learned variance, if there is one, from all tiles."""
-        self._release()
         means, mixes = torch.zeros_like(noisy), None
         for batch in self._batches(noisy):
+            self._release()
             stacked, repeated = partial(_stacked, [tile for tile, _ in batch]), partial(_repeated, len(batch))
             own = profile and profile.by_place(stacked)._replace(
                 spectrum=repeated(profile.spectrum), lost=repeated(profile.lost)

@@ -117,13 +117,17 @@ def test_a_picture_in_its_own_depth_keeps_every_observed_pixel_and_is_never_whol
 
 
 @pytest.mark.parametrize(("large_pixels", "releases"), [(10**6, False), (100, True)])
-def test_only_for_a_large_picture_is_memory_given_back_around_each_pass(large_pixels, releases, monkeypatch):
+def test_only_for_a_large_picture_is_memory_given_back_around_each_tile(large_pixels, releases, monkeypatch):
     problem, calls = measured(Identity()), []
     monkeypatch.setattr(import_module("pipeline.inverse.solve"), "LARGE_PIXELS", large_pixels)
-    monkeypatch.setattr(tiling, "release_freed_memory", lambda: calls.append(1))
+    monkeypatch.setattr(tiling, "release_freed_memory", lambda: calls.append("release"))
+    denoise = tiling.mean_and_variance
+    monkeypatch.setattr(tiling, "mean_and_variance", lambda *given: calls.append("tile") or denoise(*given))
     job = SolveJob(pipeline.load_prior("builtin:photo"), Auto(steps=1), 0, ["a"], 1, 64)
     solve_into(problem.blank(), job, problem, problem.y.device, lambda share: None)
-    assert bool(calls) == releases
+    assert calls.count("tile") > 4
+    assert ("release" in calls) == releases
+    assert ("tile tile" not in " ".join(calls)) == releases
 
 
 def noise_at(origin, size, shape, row="a"):
