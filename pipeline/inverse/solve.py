@@ -100,11 +100,11 @@ class SolveJob:
     tile: int | None
     label: str | None = None
     keep_draws: bool = False
-    releases_memory: bool = False
+    saves_memory: bool = False
 
     def denoiser(self) -> Tiled:
         own = self.prior if self.label is None else _OfClass(self.prior, self.prior.class_index(self.label))
-        return replace(Tiled.of(own, self.prior.card, self.tile), releases_memory=self.releases_memory)
+        return Tiled.of(own, self.prior.card, self.tile, self.saves_memory)
 
 
 @dataclass(frozen=True)
@@ -143,7 +143,7 @@ def solve_into(
     `finish` changes each window's result once its fit has been judged.
     """
     parts = windows(problem, job.solver.is_local() and job.samples == 1)
-    job = replace(job, releases_memory=math.prod(problem.x_shape[1:]) > LARGE_PIXELS)
+    job = replace(job, saves_memory=device.type == "cpu" and math.prod(problem.x_shape[1:]) > LARGE_PIXELS)
     fits, plans, spread = [], [], None
     for index, window in enumerate(parts):
         part = window.of(problem, device, white)

@@ -17,6 +17,8 @@ from pipeline.inverse.windows import release_freed_memory
 from pipeline.networks.prior import PriorConfig
 
 LOCAL_SIDE, LEAST_SIDE = 512, 64
+_SIDE_TO_SAVE_MEMORY = 320
+"""On a CPU this saves 0.2 GB for 7% more time. A release after each full tile saves as much, for 23% or more."""
 _OVERLAP, _TILES_AT_ONCE = 48, 8
 _GRID = 16
 """Tiles start at multiples of this, so that a network's strides fall on the pixels that they would without tiles."""
@@ -32,18 +34,20 @@ class Tiled:
     pixels_at_once: int = 0
     """On a GPU, tiles of one shape are batched up to this many pixels. A CPU gains nothing from that."""
     releases_memory: bool = False
-    """Whether the heap's gaps are given back around each tile. They would grow with every tile of a pass."""
+    """Whether the heap's gaps are given back around each pass, so that they do not add to a solver's own peak."""
 
     @classmethod
-    def of(cls, denoiser: Denoiser, card: PriorConfig, side: int | None = None) -> Self:
+    def of(cls, denoiser: Denoiser, card: PriorConfig, side: int | None = None, saves_memory: bool = False) -> Self:
         """A network that looks at all of its input gets tiles near the size that it was trained on."""
-        own = LOCAL_SIDE if card.network.is_local() else (2 if card.patches else 4) * max(card.size)
+        local = _SIDE_TO_SAVE_MEMORY if saves_memory else LOCAL_SIDE
+        own = local if card.network.is_local() else (2 if card.patches else 4) * max(card.size)
         side = max(side or max(own, 2 * LEAST_SIDE), LEAST_SIDE)
         return cls(
             denoiser,
             side,
             min(_OVERLAP, side // 2 // _GRID * _GRID),
             _TILES_AT_ONCE * side**2 if side <= LOCAL_SIDE else 0,
+            saves_memory,
         )
 
     def with_variance(self, noisy: Tensor, sigma: Tensor, label: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
@@ -64,9 +68,9 @@ class Tiled:
         self, noisy: Tensor, sigma: Tensor, label: Tensor | None, profile: NoiseProfile | None = None
     ) -> tuple[Tensor, Tensor | None]:
         """The mean and the learned variance, if there is one, from all tiles."""
+        self._release()
         means, mixes = torch.zeros_like(noisy), None
         for batch in self._batches(noisy):
-            self._release()
             stacked, repeated = partial(_stacked, [tile for tile, _ in batch]), partial(_repeated, len(batch))
             own = profile and profile.by_place(stacked)._replace(
                 spectrum=repeated(profile.spectrum), lost=repeated(profile.lost)

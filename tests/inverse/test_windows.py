@@ -116,18 +116,22 @@ def test_a_picture_in_its_own_depth_keeps_every_observed_pixel_and_is_never_whol
     assert 64 < max(widths) <= 176
 
 
-@pytest.mark.parametrize(("large_pixels", "releases"), [(10**6, False), (100, True)])
-def test_only_for_a_large_picture_is_memory_given_back_around_each_tile(large_pixels, releases, monkeypatch):
-    problem, calls = measured(Identity()), []
-    monkeypatch.setattr(import_module("pipeline.inverse.solve"), "LARGE_PIXELS", large_pixels)
+def test_only_a_large_picture_gets_small_tiles_and_memory_back_around_each_pass_and_no_seam_shows(monkeypatch):
+    problem = measured(Identity(), x=CLEAN.repeat(1, 1, 1, 2)[..., :400])
+    calls, denoise = [], tiling.mean_and_variance
     monkeypatch.setattr(tiling, "release_freed_memory", lambda: calls.append("release"))
-    denoise = tiling.mean_and_variance
-    monkeypatch.setattr(tiling, "mean_and_variance", lambda *given: calls.append("tile") or denoise(*given))
-    job = SolveJob(pipeline.load_prior("builtin:photo"), Auto(steps=1), 0, ["a"], 1, 64)
-    solve_into(problem.blank(), job, problem, problem.y.device, lambda share: None)
-    assert calls.count("tile") > 4
-    assert ("release" in calls) == releases
-    assert ("tile tile" not in " ".join(calls)) == releases
+    monkeypatch.setattr(tiling, "mean_and_variance", lambda *given: calls.append(given[1].shape[3]) or denoise(*given))
+    job = SolveJob(pipeline.load_prior("builtin:photo"), Auto(steps=1), 0, ["a"], 1, None)
+
+    def restored():
+        calls.clear()
+        return solve_into(problem.blank(), job, problem, problem.y.device, lambda share: None)[0].x.numpy()
+
+    usual = restored()
+    assert set(calls) <= {400}
+    monkeypatch.setattr(import_module("pipeline.inverse.solve"), "LARGE_PIXELS", 100)
+    assert psnr(255 * restored(), 255 * usual) > 50
+    assert calls[:4] == ["release", 224, 224, "release"]
 
 
 def noise_at(origin, size, shape, row="a"):
