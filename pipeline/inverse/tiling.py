@@ -18,7 +18,7 @@ from pipeline.networks.prior import PriorConfig
 
 LOCAL_SIDE, LEAST_SIDE = 512, 64
 _SIDE_TO_SAVE_MEMORY = 320
-"""On a CPU this saves 0.2 GB for 7% more time. A release after each full tile saves as much, for 23% or more."""
+"""On a CPU this saves about 0.2 GB. So would a release after each full tile, but its page faults cost more time."""
 _OVERLAP, _TILES_AT_ONCE = 48, 8
 _GRID = 16
 """Tiles start at multiples of this, so that a network's strides fall on the pixels that they would without tiles."""
