@@ -117,7 +117,7 @@ def test_a_picture_in_its_own_depth_keeps_every_observed_pixel_and_is_never_whol
 
 
 def test_only_a_large_picture_gets_small_tiles_and_memory_back_around_each_pass_and_no_seam_shows(monkeypatch):
-    problem = measured(Identity(), x=CLEAN.repeat(1, 1, 1, 2)[..., :400])
+    problem = measured(Identity(), x=CLEAN.repeat(1, 1, 1, 2)[..., :600])
     calls, denoise = [], tiling.mean_and_variance
     monkeypatch.setattr(tiling, "release_freed_memory", lambda: calls.append("release"))
     monkeypatch.setattr(tiling, "mean_and_variance", lambda *given: calls.append(given[1].shape[3]) or denoise(*given))
@@ -128,10 +128,11 @@ def test_only_a_large_picture_gets_small_tiles_and_memory_back_around_each_pass_
         return solve_into(problem.blank(), job, problem, problem.y.device, lambda share: None)[0].x.numpy()
 
     usual = restored()
-    assert set(calls) <= {400}
+    # The second pass is transposed and shifted by a pixel.
+    assert calls == [336, 312, 33, 33]
     monkeypatch.setattr(import_module("pipeline.inverse.solve"), "LARGE_PIXELS", 100)
     assert psnr(255 * restored(), 255 * usual) > 50
-    assert calls[:4] == ["release", 224, 224, "release"]
+    assert calls[:5] == ["release", 240, 240, 216, "release"]
 
 
 def noise_at(origin, size, shape, row="a"):
