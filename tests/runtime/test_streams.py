@@ -25,6 +25,17 @@ def test_a_pool_that_is_left_early_gives_its_cores_back():
     assert ray.get(ray.remote(num_cpus=2)(lambda: "free").remote(), timeout=60) == "free"
 
 
+def test_workers_take_turns_though_each_is_done_before_the_next_batch_is_read():
+    def slow_reader():
+        for batch in range(2):
+            yield batch
+            time.sleep(1)
+
+    pool = Pool(Plan(2, 1, False, "auto"), ray.put(lambda: lambda batch: (batch, os.getpid())))
+    workers = dict(stream_values([slow_reader], 1, EventQueue(), pool))
+    assert workers[0] != workers[1]
+
+
 def test_a_worker_that_cannot_start_stops_the_job_with_its_whole_error():
     def start():
         raise RuntimeError("CUDA error: out of memory\nThe cause is on the second line.")

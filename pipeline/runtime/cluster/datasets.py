@@ -13,7 +13,7 @@ from ray.data.block import BlockMetadata
 
 from pipeline.errors import Stopped
 from pipeline.runtime.cluster.events import EventQueue
-from pipeline.runtime.cluster.ray_compat import FrugalExecution, prefer_idle_actors
+from pipeline.runtime.cluster.ray_compat import FrugalExecution
 from pipeline.runtime.cluster.resources import READER_CPUS, Plan
 from pipeline.runtime.cluster.supervisor import own_error, supervised, whole_message
 
@@ -96,7 +96,6 @@ def _produce(
         plan = pool.plan
         # Otherwise the first actor to start takes all of a small input. An autoscaler may never bring the last one.
         dataset.context.wait_for_min_actors_s = -1 if plan.autoscale else 10**6
-        prefer_idle_actors(dataset.context)
         dataset = dataset.map_batches(
             _Actor,
             fn_constructor_kwargs={"pool": pool},

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import psutil
@@ -11,8 +12,23 @@ import ray
 _SHORTEST_REST, _LONGEST_REST, _RESTED_FRACTION = 0.1, 0.5, 0.1
 
 
+def _next_actor(pool: Any, last_given: dict[object, float], bundle: object = None, **_: object) -> object:
+    """The actor with the fewest batches in flight, and among equals the one that has waited longest for a batch.
+
+    Ray Data would prefer a busy actor on the reader's node, though a batch takes far longer to solve than to send.
+    Among equals it takes the one that it used last, so quick batches would all go to one worker.
+    Without a bundle, Ray Data only asks whether any actor has room.
+    """
+    actor = type(pool).select_actors(pool)
+    if actor is not None and bundle is not None:
+        in_flight = pool._alive_actors_to_in_flight_tasks_heap
+        actor = min(in_flight, key=lambda each: (in_flight[each], last_given.get(each, 0)))
+        last_given[actor] = time.monotonic()
+    return actor
+
+
 class FrugalExecution:
-    """Keeps Ray Data from asking for nodes that the plan does not use, and from spinning a core while it waits.
+    """Keeps Ray Data from asking for nodes that the plan does not use, leaving workers idle, and spinning a core.
 
     It has the methods of Ray Data's `ExecutionCallback`, which would cost every job a second to import.
     """
@@ -21,7 +37,7 @@ class FrugalExecution:
     _ended = _changed = 0.0
 
     def before_execution_starts(self, executor: Any) -> None:
-        """Ask the autoscaler for the tasks and actors that exist, and for no others.
+        """Ask the autoscaler for the tasks and actors that exist, and for no others, and let the actors take turns.
 
         Ray Data adds a spare copy of every busy actor to its request, even past `execution_options.resource_limits`.
         """
@@ -30,6 +46,9 @@ class FrugalExecution:
         autoscaler._send_resource_request = lambda _: send(
             [request for operator in operators for request in operator.get_resource_requests() if request]
         )
+        for operator in operators:
+            for pool in operator.get_autoscaling_actor_pools():
+                pool.select_actors = partial(_next_actor, pool, {})
 
     def on_execution_step(self, executor: Any) -> None:
         """Ray Data's scheduler waits only for tasks that are at work, so it spins when it is ahead of training.
@@ -78,11 +97,3 @@ def kill_local_ray_at_shutdown() -> None:
                 child.kill()
 
     local.kill_all_processes = kill_with_children
-
-
-def prefer_idle_actors(context: Any) -> None:
-    """Ray Data would queue a batch behind a busy actor on the reader's node, while one on another node is idle.
-
-    A batch takes far longer to solve than to send. The public setter of this option is deprecated.
-    """
-    context.execution_options._actor_locality_enabled = False
