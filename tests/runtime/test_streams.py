@@ -4,6 +4,7 @@ from contextlib import closing
 
 import pytest
 import ray
+from ray.util import placement_group, remove_placement_group
 
 from pipeline.errors import Stopped
 from pipeline.runtime.cluster.datasets import Pool, stream_values
@@ -23,6 +24,17 @@ def test_a_pool_that_is_left_early_gives_its_cores_back():
     with closing(stream_values([lambda: [0, 1000, 1000]], 1, EventQueue(), pool)) as values:
         next(values)
     assert ray.get(ray.remote(num_cpus=2)(lambda: "free").remote(), timeout=60) == "free"
+
+
+def test_a_pool_that_has_finished_gives_its_cores_back():
+    pool = Pool(Plan(2, 1, False, "auto"), ray.put(lambda: abs))
+    assert sorted(stream_values([lambda: [-1, -2, -3]], 1, EventQueue(), pool)) == [1, 2, 3]
+    # Training asks for its workers in this way.
+    group = placement_group([{"CPU": 1}] * 2)
+    try:
+        assert group.wait(timeout_seconds=60)
+    finally:
+        remove_placement_group(group)
 
 
 def test_workers_take_turns_though_each_is_done_before_the_next_batch_is_read():

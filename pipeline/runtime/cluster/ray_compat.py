@@ -12,7 +12,7 @@ import ray
 _SHORTEST_REST, _LONGEST_REST, _RESTED_FRACTION = 0.1, 0.5, 0.1
 
 
-def _next_actor(pool: Any, last_given: dict[object, float], bundle: object = None, **_: object) -> object:
+def _next_actor(pool: Any, last_given: dict[ray.ActorID, float], bundle: object = None, **_: object) -> object:
     """The actor with the fewest batches in flight, and among equals the one that has waited longest for a batch.
 
     Ray Data would prefer a busy actor on the reader's node, though a batch takes far longer to solve than to send.
@@ -22,8 +22,9 @@ def _next_actor(pool: Any, last_given: dict[object, float], bundle: object = Non
     actor = type(pool).select_actors(pool)
     if actor is not None and bundle is not None:
         in_flight = pool._alive_actors_to_in_flight_tasks_heap
-        actor = min(in_flight, key=lambda each: (in_flight[each], last_given.get(each, 0)))
-        last_given[actor] = time.monotonic()
+        actor = min(in_flight, key=lambda each: (in_flight[each], last_given.get(each._actor_id, 0)))
+        # By id, since an actor keeps its cores and its GPU for as long as a handle to it exists.
+        last_given[actor._actor_id] = time.monotonic()
     return actor
 
 
