@@ -1,9 +1,12 @@
 """A mask is white on black, white on an empty layer, or the picture with its damage erased."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
 from pipeline.data.datasets.masks import with_masks
+from pipeline.data.images.page import check_size
 from pipeline.errors import BadRow
 from tests.data.copying import saved
 from tests.support import photograph
@@ -72,3 +75,10 @@ def test_a_night_frame_with_its_damage_erased_serves_another_frame():
 def test_white_marks_on_dark_grey_are_damage_beside_a_transparent_margin():
     inside = np.broadcast_to(np.arange(128) > 9, SCRATCH.shape)
     np.testing.assert_array_equal(damage(DAY, np.where(SCRATCH[..., None], 255, 30), inside), SCRATCH)
+
+
+@pytest.mark.parametrize(("rows", "cause"), [(96, "^the image is 128×96, past"), (48, "^its mask cannot be used")])
+def test_a_mask_is_blamed_for_its_size_only_if_its_picture_is_within_the_limit(rows, cause):
+    picture, mask = saved(DAY[:rows], "PNG"), saved(np.uint8(255) * SCRATCH, "PNG")
+    with pytest.raises(BadRow, match=cause):
+        list(with_masks(picture, mask, partial(check_size, limit=10_000)))

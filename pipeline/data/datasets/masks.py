@@ -40,7 +40,12 @@ def with_masks(
     an eraser removed from it is no damage.
     """
     masks = _masks(mask, check, edited) if mask is not None else iter([None])
-    ahead = list(islice(masks, 2))
+    try:
+        ahead = list(islice(masks, 2))
+    except BadRow:
+        # A mask has its picture's size, so a picture that is too large fails here first, and must be named itself.
+        next(decode_pages(content, check), None)
+        raise
     shared, observed = len(ahead) == 1 and not edited, None
     for number, page in enumerate(decode_pages(content, check), start=1):
         if number == 1 or not shared:
