@@ -1,5 +1,7 @@
 PYTHON ?= python3.11
 BIN := .venv/bin
+# A job waits for a busy cluster without limit, so a test that hangs must be ended. The longest takes 6 minutes.
+PYTEST := $(BIN)/pytest --timeout 900
 
 .PHONY: setup demo test test-slow test-all gpu-check docs lint release-check
 
@@ -14,11 +16,11 @@ demo: setup
 	$(BIN)/scorepipe demo
 
 test: setup
-	OMP_NUM_THREADS=1 $(BIN)/pytest -m 'not slow' --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(PYTEST) -m 'not slow' --numprocesses 2 --dist loadfile
 
 # One at a time, since each keeps two cores busy with Ray's processes.
 test-slow: setup
-	$(BIN)/pytest -m slow
+	$(PYTEST) -m slow
 
 test-all: test test-slow
 
